@@ -1,0 +1,39 @@
+"""Fast BlurPool and deformable ops for ONNX Runtime.
+
+Names load on first use, so that a program that only calls `register` never imports onnx or onnxscript.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxshift._errors import OnnxShiftError
+from onnxshift._library import get_library_path, register
+
+if TYPE_CHECKING:
+    from onnxshift import models, opset, reference
+    from onnxshift._session import InferenceSession
+    from onnxshift.rewrite import antialias, lower, optimize
+
+__all__ = [
+    "InferenceSession",
+    "OnnxShiftError",
+    "antialias",
+    "get_library_path",
+    "lower",
+    "models",
+    "opset",
+    "optimize",
+    "reference",
+    "register",
+]
+
+_HOMES = {"InferenceSession": "_session", "antialias": "rewrite", "lower": "rewrite", "optimize": "rewrite"}
+_SUBMODULES = ("analysis", "models", "opset", "reference", "torch")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
