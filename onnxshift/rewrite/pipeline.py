@@ -1,0 +1,55 @@
+"""Runs the families of rewrites over a model."""
+
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from onnxshift import opset
+from onnxshift._files import ModelSource, load_model, to_proto
+from onnxshift.rewrite import deform_conv
+from onnxshift.rewrite.prepare import prepare
+from onnxshift.rewrite.report import Report
+
+Family = Callable[[ir.Model, Report], None]
+
+# Each of these turns one kind of graph into our nodes. Folding and layout changes follow them.
+_FAMILIES: tuple[Family, ...] = (deform_conv.apply,)
+
+_RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", opset.DOMAIN)
+
+
+def optimize(model: ModelSource) -> onnx.ModelProto:
+    """Returns the model with its blurs and deformable layers as `ai.onnxshift` nodes."""
+    return to_proto(optimize_with_report(model)[0])
+
+
+def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
+    """Loads, optimizes and embeds the function bodies. A model with nothing to fuse comes back as it was."""
+    model = load_model(source)
+    report = optimize_ir(model)
+    if not report.fused:
+        model = load_model(source)
+    if has_our_nodes(model):
+        opset.embed(model)
+    return model, report
+
+
+def optimize_ir(model: ir.Model) -> Report:
+    """Rewrites the model in place. Its nodes still need `opset.complete` or `opset.embed`."""
+    report = Report()
+    prepare(model)
+    for family in _FAMILIES:
+        family(model, report)
+    if has_our_nodes(model):
+        model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
+    NameFixPass()(model)
+    left = {node.op_identifier() for node in model.graph.all_nodes() if node.domain not in _RUNTIME_DOMAINS}
+    report.unknown = sorted(f"{domain}::{op_type}" for domain, op_type, _ in left - model.functions.keys())
+    return report
+
+
+def has_our_nodes(model: ir.Model) -> bool:
+    """Tells whether any node is in the `ai.onnxshift` domain."""
+    return any(node.domain == opset.DOMAIN for node in model.graph.all_nodes())
