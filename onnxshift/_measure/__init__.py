@@ -1,0 +1,1 @@
+"""Runs models beside each other: random input, error, time and memory."""
