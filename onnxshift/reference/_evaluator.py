@@ -1,0 +1,20 @@
+"""The ops as `new_ops` of `onnx.reference.ReferenceEvaluator`."""
+
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from onnxshift.reference import SPECS
+from onnxshift.reference._op import DOMAIN
+
+
+class _Runner(OpRun):
+    op_domain = DOMAIN
+
+    def _run(self, *inputs: np.ndarray | None, **attributes: Any) -> tuple[np.ndarray]:
+        return (SPECS[type(self).__name__].run(inputs, attributes),)
+
+
+# The evaluator finds an op by its class's name.
+OPS = [type(name, (_Runner,), {}) for name in SPECS]
