@@ -1,9 +1,11 @@
 """Finds the compiled library and registers it with ONNX Runtime."""
 
+import ctypes
+import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnxshift._errors import OnnxShiftError
 
@@ -28,3 +30,13 @@ def register(session_options: "onnxruntime.SessionOptions") -> "onnxruntime.Sess
     """Adds the `ai.onnxshift` kernels to the options, and returns them."""
     session_options.register_custom_ops_library(get_library_path())
     return session_options
+
+
+def build_info() -> dict[str, Any]:
+    """Returns the instruction set in use (`isa`), those available (`isas`), and the CUDA build (`cuda`)."""
+    describe = ctypes.CDLL(get_library_path()).OnnxShiftBuildInfo
+    describe.restype = ctypes.c_char_p
+    text = describe().decode(errors="replace")
+    if not text.startswith("{"):
+        raise OnnxShiftError(text)
+    return json.loads(text)

@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.24)
+project(onnxshift LANGUAGES CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast>")
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(default_isas baseline avx2 avx512)
+else()
+  set(default_isas baseline)
+endif()
+set(ONNXSHIFT_ISAS "${default_isas}" CACHE STRING
+    "Kernel variants to compile. 'wide' is the 16-lane code on any processor, for tests.")
+
+# Attributes and validation, for every target.
+add_library(onnxshift_problems OBJECT
+  core/attributes.cc
+  core/scratch.cc
+  blur_pool/problem.cc
+  conv/problem.cc
+  deform_conv/problem.cc
+)
+
+# Compiled once for each instruction set: see core/target.h.
+set(kernel_sources
+  cpu_ops.cc
+  simd/gemm.cc
+  simd/tile.cc
+  blur_pool/cpu.cc
+  conv/cpu.cc
+  conv/winograd.cc
+  deform_conv/cpu.cc
+  deform_conv/image.cc
+  deform_conv/plan.cc
+  deform_conv/sampler.cc
+)
+
+# Every CPU kernel, with no knowledge of ONNX Runtime. Test drivers link this too.
+add_library(onnxshift_cpu STATIC simd/isa.cc $<TARGET_OBJECTS:onnxshift_problems>)
+foreach(isa IN LISTS ONNXSHIFT_ISAS)
+  string(TOUPPER ${isa} upper)
+  add_library(onnxshift_${isa} OBJECT ${kernel_sources})
+  target_compile_definitions(onnxshift_${isa} PRIVATE ONNXSHIFT_TARGET=${isa} ONNXSHIFT_${upper})
+  target_sources(onnxshift_cpu PRIVATE $<TARGET_OBJECTS:onnxshift_${isa}>)
+  target_compile_definitions(onnxshift_cpu PRIVATE ONNXSHIFT_HAS_${upper})
+endforeach()
+
+add_library(onnxshift MODULE ort/node.cc ort/register.cc ort/shape_function.cc)
+target_link_libraries(onnxshift PRIVATE onnxshift_cpu)
+if(NOT APPLE)
+  # The runtime unloads the library with the options that registered it, while sessions may still use it.
+  target_link_options(onnxshift PRIVATE -Wl,-z,nodelete -Wl,--no-undefined
+                      -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/ort/exports.map)
+endif()
+install(TARGETS onnxshift LIBRARY DESTINATION lib)

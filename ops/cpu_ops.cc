@@ -1,0 +1,31 @@
+// The list of ops with their CPU kernels, compiled once for each instruction set.
+#include "blur_pool/cpu.h"
+#include "conv/cpu.h"
+#include "deform_conv/cpu.h"
+
+ONNXSHIFT_TARGET_BEGIN
+namespace {
+
+template <class Parsed, auto... Options>
+Shape infer(const Attributes& attributes, const Inputs& inputs) {
+  return Parsed(attributes, Options...).output_shape(inputs);
+}
+
+template <class Made, auto... Options>
+std::unique_ptr<Kernel> make(const Attributes& attributes) {
+  return std::make_unique<Made>(attributes, Options...);
+}
+
+}  // namespace
+
+std::vector<Op> cpu_ops() {
+  return {
+      {kDomain, "BlurPool", 1, 3, 0, infer<BlurAttributes, false>, make<BlurKernel, false>},
+      {kDomain, "MaxBlurPool", 1, 3, 0, infer<BlurAttributes, true>, make<BlurKernel, true>},
+      {kDomain, "DeformConv", 3, 5, 0, infer<DeformAttributes>, make<DeformKernel>},
+      {kDomain, "ConvBlurPool", 2, 3, 0, infer<ConvBlurAttributes>, make<ConvBlurKernel>},
+      {kSessionDomain, "Conv3x3", 2, 4, 0, infer<Conv3x3Attributes>, make<Conv3x3Kernel>},
+  };
+}
+
+ONNXSHIFT_TARGET_END

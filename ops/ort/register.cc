@@ -1,0 +1,124 @@
+// The library's two entry points, and the description of each op that the runtime reads.
+#include <cstdio>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "ort/node.h"
+#include "ort/shape_function.h"
+#include "simd/isa.h"
+
+namespace onnxshift::ort {
+namespace {
+
+// One op, for one type.
+struct Entry : CustomOp {
+  Op op;
+  DType dtype;
+
+  static const Entry& of(const OrtCustomOp* self) { return *reinterpret_cast<const Entry*>(self); }
+
+  Entry(const Op& described, DType type, bool with_shapes) : CustomOp{}, op(described), dtype(type) {
+    using Self = const OrtCustomOp*;
+    version = kApiVersion;
+    GetName = [](Self self) { return of(self).op.name; };
+    GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
+    GetInputTypeCount = [](Self self) { return of(self).op.inputs; };
+    GetOutputTypeCount = [](Self) { return size_t{1}; };
+    GetInputType =
+        GetOutputType = [](Self self, size_t) { return ONNXTensorElementDataType(of(self).dtype); };
+    GetInputCharacteristic = [](Self self, size_t index) {
+      return index < of(self).op.required_inputs ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+    };
+    GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
+    GetStartVersion = GetEndVersion = [](Self) { return 1; };
+    CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      return guarded([&] {
+        try {
+          *node = new Node(of(self).op, of(self).dtype, info);
+        } catch (const Error& error) {
+          fail(of(self).op.name, ": ", error.what());  // the runtime names the op only for errors in a run
+        }
+      });
+    };
+    KernelComputeV2 = [](void* node, OrtKernelContext* context) {
+      return guarded([&] { static_cast<Node*>(node)->run(context); });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+    if (!with_shapes) return;
+    InferOutputShapeFn = [](Self self, OrtShapeInferContext* context) -> OrtStatus* {
+      succeeded(guarded([&] { infer_shape(of(self).op, context); }));
+      return nullptr;
+    };
+  }
+};
+
+struct Registry {
+  std::deque<Entry> entries;
+  std::map<std::string, OrtCustomOpDomain*> domains;
+
+  Registry(const Isa& isa, const char* runtime_version) {
+    // Up to 1.23, the runtime crashes if an op with a shape function has an omitted input in the middle.
+    int major = 0, minor = 0;
+    std::sscanf(runtime_version, "%d.%d", &major, &minor);
+    const bool with_shapes = major > 1 || minor > 23;
+    for (const Op& op : isa.ops()) {
+      OrtCustomOpDomain*& domain = domains[op.domain];
+      if (!domain) check(CreateCustomOpDomain(op.domain, &domain));
+      for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kFloat64}) {
+        const Entry& entry = entries.emplace_back(op, dtype, with_shapes);
+        check(CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&entry)));
+      }
+    }
+  }
+};
+
+void register_ops(OrtSessionOptions* options, const char* runtime_version) {
+  constexpr const char* kRegistered = "onnxshift.registered";
+  int registered = 0;
+  check(HasSessionConfigEntry(options, kRegistered, &registered));
+  if (registered) return;
+  // Sessions point into it for as long as they live, which can be past the end of main.
+  static const Registry& registry = *new Registry(chosen_isa(), runtime_version);
+  for (const auto& [name, domain] : registry.domains) check(AddCustomOpDomain(options, domain));
+  check(AddSessionConfigEntry(options, kRegistered, "1"));
+}
+
+std::string describe_build() {
+  std::string isas;
+  for (const Isa& isa : available_isas()) isas += (isas.empty() ? "\"" : ", \"") + to_text(isa.name) + "\"";
+  return "{\"isa\": \"" + to_text(chosen_isa().name) + "\", \"isas\": [" + isas + "], \"cuda\": null}";
+}
+
+}  // namespace
+}  // namespace onnxshift::ort
+
+#define ONNXSHIFT_EXPORT extern "C" __attribute__((visibility("default")))
+
+ONNXSHIFT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                              const onnxshift::ort::ApiBase* base) {
+  using namespace onnxshift::ort;
+  static const bool supported = [base] {
+    const OrtApi* current = base->GetApi(kApiVersion);
+    api = current ? current : base->GetApi(1);  // enough to create a status
+    return current != nullptr;
+  }();
+  return guarded([&] {
+    onnxshift::require(supported, "onnxshift needs ONNX Runtime 1.20 or newer, got ",
+                       base->GetVersionString());
+    register_ops(options, base->GetVersionString());
+  });
+}
+
+// A JSON object that says what was built and chosen, or else the reason why the library cannot run.
+ONNXSHIFT_EXPORT const char* OnnxShiftBuildInfo() {
+  static const std::string text = []() -> std::string {
+    try {
+      return onnxshift::ort::describe_build();
+    } catch (const std::exception& error) {
+      return error.what();
+    }
+  }();
+  return text.c_str();
+}

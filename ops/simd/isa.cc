@@ -1,0 +1,55 @@
+#include "simd/isa.h"
+
+#include <cstdlib>
+#include <string>
+
+#define ONNXSHIFT_DECLARE(isa) \
+  namespace onnxshift::isa {   \
+  std::vector<Op> cpu_ops();   \
+  }
+ONNXSHIFT_DECLARE(baseline)
+ONNXSHIFT_DECLARE(wide)
+ONNXSHIFT_DECLARE(avx2)
+ONNXSHIFT_DECLARE(avx512)
+
+namespace onnxshift {
+
+// CMake defines ONNXSHIFT_HAS_<ISA> for each variant that it compiles.
+std::vector<Isa> available_isas() {
+  std::vector<Isa> isas;
+#ifdef ONNXSHIFT_HAS_WIDE
+  isas.push_back({"wide", wide::cpu_ops});
+#endif
+#if defined(ONNXSHIFT_HAS_BASELINE) && defined(__aarch64__)
+  isas.push_back({"neon", baseline::cpu_ops});  // every 64-bit Arm processor has it
+#elif defined(ONNXSHIFT_HAS_BASELINE)
+  isas.push_back({"baseline", baseline::cpu_ops});
+#endif
+#ifdef ONNXSHIFT_HAS_AVX2
+  // Every processor with AVX2 and FMA has F16C, and every one with these AVX-512 parts has BMI2.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    isas.push_back({"avx2", avx2::cpu_ops});
+#endif
+#ifdef ONNXSHIFT_HAS_AVX512
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq")) {
+    isas.push_back({"avx512", avx512::cpu_ops});
+  }
+#endif
+  return isas;
+}
+
+Isa chosen_isa() {
+  const std::vector<Isa> isas = available_isas();
+  require(!isas.empty(), "this build has no kernels for this processor");
+  const char* forced = std::getenv("ONNXSHIFT_ISA");
+  if (!forced || !*forced) return isas.back();
+  std::string names;
+  for (const Isa& isa : isas) {
+    if (isa.name == std::string(forced)) return isa;
+    names += (names.empty() ? "" : ", ") + std::string(isa.name);
+  }
+  fail("ONNXSHIFT_ISA must be one of ", names, " on this machine, got '", forced, "'");
+}
+
+}  // namespace onnxshift
