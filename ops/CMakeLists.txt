@@ -26,6 +26,7 @@ add_library(onnxshift_problems OBJECT
   blur_pool/problem.cc
   conv/problem.cc
   deform_conv/problem.cc
+  roi_pool/problem.cc
 )
 
 # Compiled once for each instruction set: see core/target.h.
