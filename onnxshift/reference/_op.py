@@ -49,10 +49,11 @@ def _show(value: Any) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """An op with its attributes checked and filled in. An empty list stands for a default that needs the rank."""
+    """An op with its attributes checked and filled in. An empty list stands for a default."""
 
     INPUTS: ClassVar[tuple[str, ...]]
     REQUIRED_INPUTS: ClassVar[int]
+    BATCH_INPUT: ClassVar[int] = 0  # the input whose first axis is the output's
 
     @classmethod
     def create(cls: type[_Self], attributes: Mapping[str, Any], rank: int | None = None) -> _Self:
@@ -100,7 +101,7 @@ class Op:
         """Refuses attributes that are wrong whatever the input."""
 
     def output_shape(self, *shapes: Any) -> Shape:
-        """Checks the inputs' shapes. None stands for an input that is absent or of unknown rank, but not for X."""
+        """Checks the shapes of the inputs. Any but X may be None: absent, or of unknown rank."""
         raise NotImplementedError
 
     def compute(self, y: np.ndarray, *inputs: Any) -> None:

@@ -1,0 +1,52 @@
+"""Each op as an onnxscript function of standard ops. Only `embed` imports this, as onnxscript is slow to load."""
+
+import functools
+
+import onnx
+import onnx_ir as ir
+import onnxscript
+from onnx_ir.passes.common import InlinePass, NameFixPass
+
+from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
+from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
+from onnxshift.opset.bodies.deform_conv import DeformConv, StandardDeformConv
+from onnxshift.reference._op import DOMAIN
+
+__all__ = ["BODIES", "StandardDeformConv", "build"]
+
+BODIES = {
+    "BlurPool": BlurPool,
+    "MaxBlurPool": MaxBlurPool,
+    "DeformConv": DeformConv,
+    "ConvBlurPool": ConvBlurPool,
+}
+
+
+def build(body: onnxscript.OnnxFunction, op_type: str, opset: int, double: bool) -> ir.Function:
+    """The function of `op_type` for a model at `opset`. It computes in float64 if `double`, else in float32."""
+    function = ir.serde.deserialize_function(_flatten(body))
+    function.domain, function.name = DOMAIN, op_type
+    function.opset_imports.clear()
+    function.opset_imports[""] = opset
+    if double:
+        for node in function.all_nodes():
+            if node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT:
+                node.attributes["to"] = ir.AttrInt64("to", ir.DataType.DOUBLE)
+    return function
+
+
+@functools.cache
+def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
+    """Inlines the helpers."""
+    protos = [
+        body.to_function_proto(),
+        *(f.to_function_proto() for f in body.function_ir.get_called_functions().values()),
+    ]
+    function, *helpers = (ir.serde.deserialize_function(proto) for proto in protos)
+    model = ir.Model(ir.Graph([], [], nodes=[]), ir_version=9, functions=[function, *helpers])
+    InlinePass()(model)
+    NameFixPass()(model)
+    for node in function.all_nodes():
+        node.name = None
+        node.metadata_props.clear()
+    return ir.serde.serialize_function(function)
