@@ -7,6 +7,9 @@
 
 ONNXSHIFT_TARGET_BEGIN
 
+template <class Real>
+constexpr DType kDTypeOf = sizeof(Real) == 4 ? DType::kFloat32 : DType::kFloat64;
+
 struct Region {
   int64_t image, channel, channels, pixel, pixels;
 };

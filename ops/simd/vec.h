@@ -46,7 +46,7 @@ ONNXSHIFT_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};
 }
 
-template <int Bytes = kVectorBytes, class T>
+template <int Bytes = kVectorBytes, class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
 ONNXSHIFT_INLINE Vec<T, Bytes> load(const T* from) {
   Vec<T, Bytes> value;
   __builtin_memcpy(&value, from, Bytes);
@@ -96,7 +96,7 @@ ONNXSHIFT_INLINE void copy_few(T* to, const T* from, int count) {
   }
 }
 
-// The first `count` lanes, from 1 to all of them; the rest are zero.
+// The first `count` lanes, from none to all of them; the rest are zero.
 template <class T>
 ONNXSHIFT_INLINE Vec<RealOf<T>> load_first(const T* from, int count) {
   [[maybe_unused]] constexpr bool kHalf = std::is_same_v<T, Half>, kFloat = std::is_same_v<T, float>;

@@ -1,0 +1,44 @@
+// The copy of the input that sampling reads: [image][slice][pixel][the slice's channels], with a zero border.
+//
+// One zero ends each row and also serves as the next row's left border; a row of zeros does the same between
+// depth slices. Every corner of the cell at index 0 is zero too, and that is where an outside sample points.
+#pragma once
+
+#include "deform_conv/plan.h"
+
+ONNXSHIFT_TARGET_BEGIN
+
+struct Grid {
+  explicit Grid(const DeformProblem& problem);
+
+  int64_t step[kMaxRank];  // between neighbours on each axis, or 0 on an axis that the input lacks
+  int64_t origin, cells;   // the index of the first pixel, and the count with the border
+};
+
+template <class Real>
+class BorderedImages {
+ public:
+  BorderedImages(const DeformProblem& problem, const Plan& plan, int64_t count, Scratch& scratch);
+
+  static int64_t elements_per_image(const DeformProblem& problem, const Plan& plan) {
+    return Grid(problem).cells * (plan.slices.back().before + plan.slices.back().pitch);
+  }
+
+  // Copies `count` images of the input, from `first` on.
+  void fill(int64_t first, int64_t count, Runtime& runtime);
+
+  Real* data(int64_t image, const Slice& slice) const {
+    return data_ + (image - first_) * image_elements_ + slice.before * grid.cells;
+  }
+
+  const Grid grid;
+
+ private:
+  const DeformProblem& problem_;
+  const Plan& plan_;
+  const int64_t image_elements_;
+  Real* data_;
+  int64_t first_ = 0;
+};
+
+ONNXSHIFT_TARGET_END
