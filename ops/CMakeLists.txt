@@ -41,6 +41,7 @@ set(kernel_sources
   deform_conv/image.cc
   deform_conv/plan.cc
   deform_conv/sampler.cc
+  roi_pool/cpu.cc
 )
 
 # Every CPU kernel, with no knowledge of ONNX Runtime. Test drivers link this too.

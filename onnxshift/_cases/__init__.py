@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 
-from onnxshift._cases import blur_pool, deform_conv
+from onnxshift._cases import blur_pool, deform_conv, roi_pool
 from onnxshift._cases.case import Case
 from onnxshift._errors import OnnxShiftError
 
@@ -16,6 +16,8 @@ _MODULES = {
     "MaxBlurPool": blur_pool,
     "DeformConv": deform_conv,
     "ConvBlurPool": blur_pool,
+    "DeformRoIPool": roi_pool,
+    "DeformPSRoIPool": roi_pool,
 }
 _DRAWS = 1000
 

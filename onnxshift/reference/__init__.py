@@ -11,11 +11,21 @@ from onnxshift.reference._blur_pool import BlurPool, MaxBlurPool, blur_pool, max
 from onnxshift.reference._conv_blur_pool import ConvBlurPool, conv_blur_pool
 from onnxshift.reference._deform_conv import DeformConv, deform_conv
 from onnxshift.reference._op import Op
+from onnxshift.reference._roi_pool import DeformPSRoIPool, DeformRoIPool, deform_ps_roi_pool, deform_roi_pool
 
 if TYPE_CHECKING:
     from onnxshift.reference._evaluator import OPS
 
-__all__ = ["OPS", "SPECS", "blur_pool", "conv_blur_pool", "deform_conv", "max_blur_pool"]
+__all__ = [
+    "OPS",
+    "SPECS",
+    "blur_pool",
+    "conv_blur_pool",
+    "deform_conv",
+    "deform_ps_roi_pool",
+    "deform_roi_pool",
+    "max_blur_pool",
+]
 
 # Each op's attributes, checks, output shape and arithmetic, by op type.
 SPECS: dict[str, type[Op]] = {
@@ -23,6 +33,8 @@ SPECS: dict[str, type[Op]] = {
     "MaxBlurPool": MaxBlurPool,
     "DeformConv": DeformConv,
     "ConvBlurPool": ConvBlurPool,
+    "DeformRoIPool": DeformRoIPool,
+    "DeformPSRoIPool": DeformPSRoIPool,
 }
 
 

@@ -1,7 +1,8 @@
-"""Each op as an onnxscript function of standard ops. Only `embed` imports this, as onnxscript is slow to load."""
+"""Each op as an onnxscript function of standard ops. Only `embed` imports this: it is slow to load."""
 
 import functools
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxscript
@@ -10,6 +11,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
 from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
 from onnxshift.opset.bodies.deform_conv import DeformConv, StandardDeformConv
+from onnxshift.opset.bodies.roi_pool import DeformPSRoIPool, DeformRoIPool
 from onnxshift.reference._op import DOMAIN
 
 __all__ = ["BODIES", "StandardDeformConv", "build"]
@@ -19,11 +21,13 @@ BODIES = {
     "MaxBlurPool": MaxBlurPool,
     "DeformConv": DeformConv,
     "ConvBlurPool": ConvBlurPool,
+    "DeformRoIPool": DeformRoIPool,
+    "DeformPSRoIPool": DeformPSRoIPool,
 }
 
 
 def build(body: onnxscript.OnnxFunction, op_type: str, opset: int, double: bool) -> ir.Function:
-    """The function of `op_type` for a model at `opset`. It computes in float64 if `double`, else in float32."""
+    """The function of `op_type` for a model at `opset`. It computes in float32 unless `double`."""
     function = ir.serde.deserialize_function(_flatten(body))
     function.domain, function.name = DOMAIN, op_type
     function.opset_imports.clear()
@@ -45,6 +49,11 @@ def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
     function, *helpers = (ir.serde.deserialize_function(proto) for proto in protos)
     model = ir.Model(ir.Graph([], [], nodes=[]), ir_version=9, functions=[function, *helpers])
     InlinePass()(model)
+    always = ir.node("Constant", [], {"value": ir.tensor(np.array(True))})
+    for loop in [node for node in function.all_nodes() if node.op_type == "Loop" and node.inputs[1] is None]:
+        loop.replace_input_with(1, always.outputs[0])  # onnx.reference skips a loop that has no condition.
+    if always.outputs[0].uses():
+        function[0].prepend(always)
     NameFixPass()(model)
     for node in function.all_nodes():
         node.name = None
