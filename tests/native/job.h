@@ -1,0 +1,37 @@
+// One node with its inputs, as plain data, and the text form in which driver.py sends and receives it.
+#pragma once
+
+#include <iosfwd>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/op.h"
+
+namespace onnxshift::testing {
+
+// Raw bytes in the job's type. The default is an absent input.
+struct Array {
+  Shape shape = {0};
+  std::string bytes;
+  bool constant = false;
+};
+
+struct Job {
+  std::string op;
+  DType dtype = DType::kFloat32;
+  std::map<std::string, Attributes::Value> attributes;
+  std::vector<Array> inputs;
+
+  // Valid for as long as the job is.
+  Attributes lookup() const;
+};
+
+// Nothing at the end of the stream.
+std::optional<Job> read_job(std::istream& in);
+void write_array(std::ostream& out, const Array& array);
+// One line, without the data.
+std::string describe(const Job& job);
+
+}  // namespace onnxshift::testing
