@@ -19,14 +19,11 @@ _ABSENT = "onnxshift_absent_"
 
 def complete(model: ir.Model) -> None:
     """Writes every attribute of our nodes, and a `[0]` tensor for each absent input."""
-    check_version(model)
-    merge_standard_imports(model)
+    import_domains(model)
     inline_functions_with(model, lambda node: node.domain == DOMAIN and has_references(node))
     added = False
     for scope in scopes(model):
         for node in [node for node in scope.all_nodes() if node.domain == DOMAIN]:
-            model.opset_imports[DOMAIN] = scope.opset_imports[DOMAIN] = VERSION
-            scope.opset_imports.setdefault("", model.opset_imports.setdefault("", BODY_OPSET))
             spec = read(node)
             node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(written(spec)))
             node.resize_inputs(len(spec.INPUTS))
@@ -48,11 +45,15 @@ def check_version(model: ir.Model) -> None:
             )
 
 
-def merge_standard_imports(model: ir.Model) -> None:
-    """The standard domain has two names."""
+def import_domains(model: ir.Model) -> None:
+    """Imports our domain wherever it is used, and the standard one under its usual name."""
+    check_version(model)
     for scope in scopes(model):
         if "ai.onnx" in scope.opset_imports:
             scope.opset_imports.setdefault("", scope.opset_imports.pop("ai.onnx"))
+        if any(node.domain == DOMAIN for node in scope.all_nodes()):
+            model.opset_imports[DOMAIN] = scope.opset_imports[DOMAIN] = VERSION
+            scope.opset_imports.setdefault("", model.opset_imports.setdefault("", BODY_OPSET))
 
 
 def read(node: ir.Node) -> Op:

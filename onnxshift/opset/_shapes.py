@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxshift._errors import OnnxShiftError
-from onnxshift.opset._nodes import dtype_of, has_references, in_node, our_nodes, present, read
+from onnxshift.opset._nodes import dtype_of, has_references, import_domains, in_node, our_nodes, present, read
 from onnxshift.reference._op import Shape
 
 _FLOATS = (None, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
@@ -15,6 +15,7 @@ def infer_shapes(model: ir.Model) -> None:
 
     The outputs keep the dimensions that they declare.
     """
+    import_domains(model)
     declared = [(output, output.shape) for output in model.graph.outputs if output.shape is not None]
     nodes = [node for node in our_nodes(model) if not has_references(node)]
     # Each round reaches the nodes that follow those of the round before.

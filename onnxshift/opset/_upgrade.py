@@ -11,9 +11,9 @@ from onnx_ir.passes.common import NameFixPass
 from onnxshift._errors import OnnxShiftError
 from onnxshift.opset._nodes import (
     has_references,
+    import_domains,
     in_node,
     inline_functions_with,
-    merge_standard_imports,
     scopes,
     set_ir_version,
 )
@@ -24,7 +24,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 
 def raise_opset(model: ir.Model, target: int) -> None:
     """Brings the standard opset up to `target`, from 14 to 20. A later one is kept."""
-    merge_standard_imports(model)
+    import_domains(model)
     current = model.opset_imports.setdefault("", target)
     if current >= target:
         return

@@ -13,7 +13,9 @@ class _Runner(OpRun):
     op_domain = DOMAIN
 
     def _run(self, *inputs: np.ndarray | None, **attributes: Any) -> tuple[np.ndarray]:
-        return (SPECS[type(self).__name__].run(inputs, attributes),)
+        # The evaluator adds the defaults of the standard op of the same name.
+        given = {attribute.name: attributes[attribute.name] for attribute in self.onnx_node.attribute}
+        return (SPECS[type(self).__name__].run(inputs, given),)
 
 
 # The evaluator finds an op by its class's name.

@@ -17,7 +17,7 @@ from onnxshift._errors import OnnxShiftError
 DOMAIN = "ai.onnxshift"
 MAX_KERNEL = 64
 MAX_STEP = 4096
-MAX_SIZE = 2**30
+MAX_SIZE = 2**29
 # Elements in a working block: it stays in cache, and memory does not grow with the kernel's area.
 BLOCK = 2**17
 
@@ -143,7 +143,7 @@ class Op:
         if len(shape) != rank + 2:
             raise self.error("X", f"of rank {rank + 2}", tuple(shape))
         if not all(size is None or 1 <= size <= MAX_SIZE for size in shape[1:]):
-            raise self.error("X", "of channels and spatial sizes from 1 to 2^30", tuple(shape))
+            raise self.error("X", "of channels and spatial sizes from 1 to 2^29", tuple(shape))
         return (shape[0], shape[-1], shape[1:-1]) if channels_last else (shape[0], shape[1], shape[2:])
 
     def slide(self, sizes: Shape, windows: Shape, strides: Ints, pads: Ints) -> Shape:

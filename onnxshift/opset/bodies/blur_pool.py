@@ -11,6 +11,7 @@ from onnxshift.opset.bodies.common import (
     column,
     from_pixels,
     halves,
+    is_named,
     is_present,
     or_default,
     product,
@@ -21,8 +22,8 @@ from onnxshift.opset.bodies.common import (
 
 
 @script(default_opset=op)
-def is_named(name, choice: str):
-    return op.Cast(op.Equal(name, op.Constant(value_string=choice)), to=TensorProto.INT64)
+def one_if(name, choice: str):
+    return op.Cast(is_named(name, choice), to=TensorProto.INT64)
 
 
 @script(default_opset=op)
@@ -31,10 +32,10 @@ def border_index(index, size, border):
     last = size - 1
     edge = op.Min(op.Max(index, 0), last)
     return (
-        is_named(border, choice="reflect") * (last - op.Abs(op.Mod(index, op.Max(last + last, 1)) - last))
-        + is_named(border, choice="edge") * edge
-        + is_named(border, choice="wrap") * op.Mod(index, size)
-        + is_named(border, choice="zero") * op.Where(op.Equal(index, edge), index, -1)
+        one_if(border, "reflect") * (last - op.Abs(op.Mod(index, op.Max(last + last, 1)) - last))
+        + one_if(border, "edge") * edge
+        + one_if(border, "wrap") * op.Mod(index, size)
+        + one_if(border, "zero") * op.Where(op.Equal(index, edge), index, -1)
     )
 
 
@@ -64,17 +65,17 @@ def blur(
     rule = op.Constant(value_string=border)
     padding = op.Constant(value_string=auto_pad)
     before, after = halves(op.Constant(value_ints=pads))
-    explicit = is_named(padding, choice="NOTSET")
+    explicit = one_if(padding, "NOTSET")
     same = (1 - explicit) * op.Max(kernel - 1 - op.Mod(sizes - 1, step), 0)
     counts = (sizes + explicit * (before + after) + same - kernel) / step + 1
-    before = explicit * before + (same + is_named(padding, choice="SAME_LOWER")) / 2
+    before = explicit * before + (same + one_if(padding, "SAME_LOWER")) / 2
     tap_ends = op.CumSum(kernel, 0)
     for i in range(op.Size(kernel)):
         axis = op.Reshape(i, [1])
         starts = op.Range(0, op.Gather(counts, i), 1) * op.Gather(step, i) - op.Gather(before, i)
         index = column(op.Range(0, op.Gather(kernel, i), 1)) + starts
         lines = along_axis(x, sizes, channels, axis)
-        if op.Equal(rule, op.Constant(value_string="zero")):
+        if is_named(rule, "zero"):
             lines = op.Pad(lines, [0, 0, 0, 0, 1, 0])
         read = op.Gather(lines, border_index(index, op.Gather(sizes, i), rule), axis=1)
         read = op.Reshape(

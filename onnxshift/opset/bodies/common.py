@@ -29,8 +29,15 @@ def column(values):
 @script(default_opset=op)
 def halves(pads):
     """The beginnings and the ends."""
-    before, after = op.Split(pads, num_outputs=2)
-    return before, after
+    both = op.Reshape(pads, [2, -1])
+    return op.Gather(both, 0), op.Gather(both, 1)
+
+
+@script(default_opset=op)
+def is_named(name, choice: str):
+    """Compares strings. They share a tensor first, as onnx.reference takes each length for another type."""
+    both = op.Concat(op.Reshape(name, [1]), op.Reshape(op.Constant(value_string=choice), [1]), axis=0)
+    return op.Squeeze(op.Equal(op.Gather(both, [0]), op.Gather(both, [1])))
 
 
 @script(default_opset=op)
@@ -117,10 +124,10 @@ def or_default(vector, default, channels):
 def activate(y, activation: str, alpha: float, beta: float):
     name = op.Constant(value_string=activation)
     low = widen(op.Constant(value_float=alpha))
-    if op.Equal(name, op.Constant(value_string="relu")):
+    if is_named(name, "relu"):
         y = op.Relu(y)
-    if op.Equal(name, op.Constant(value_string="leaky_relu")):
+    if is_named(name, "leaky_relu"):
         y = op.Where(y < 0.0, y * low, y)  # ONNX Runtime has no LeakyRelu in float64.
-    if op.Equal(name, op.Constant(value_string="clip")):
+    if is_named(name, "clip"):
         y = op.Clip(y, low, widen(op.Constant(value_float=beta)))
     return y

@@ -1,4 +1,4 @@
-"""DeformConv. One tap at a time gathers its corners and adds a matrix product, so there is no column buffer."""
+"""DeformConv. Each tap in turn gathers its corners and adds a matrix product: there is no column buffer."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from onnxshift.opset.bodies.common import (
     coordinates,
     from_pixels,
     halves,
+    is_named,
     is_present,
     or_default,
     product,
@@ -75,7 +76,7 @@ def DeformConv(
 
     # `axes` is the order of the offset's axes, and its own inverse.
     axes = op.Range(0, op.Squeeze(rank), 1)
-    is_reversed = op.Equal(op.Constant(value_string=offset_order), op.Constant(value_string="xy"))
+    is_reversed = is_named(op.Constant(value_string=offset_order), "xy")
     axes = op.Where(is_reversed, rank - 1 - axes, axes)
     taps = op.Gather(coordinates(op.Gather(kernel, axes)), axes)
     centre = dilation * (kernel - 1) / 2

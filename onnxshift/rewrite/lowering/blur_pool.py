@@ -1,0 +1,136 @@
+"""Blurs as MaxPool, Pad and a depthwise Conv. ONNX Runtime has no Conv in float64, so that keeps its body."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshift.opset._shapes import static_shape
+from onnxshift.reference._blur_pool import border_index
+from onnxshift.reference._op import Shape
+from onnxshift.rewrite.constants import constant
+from onnxshift.rewrite.lowering.emitter import Emitter
+
+_CONVOLVED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_END = 2**31 - 1
+
+
+def blur_pool(out: Emitter) -> ir.Value | None:
+    if out.dtype not in _CONVOLVED:
+        return None
+    spec, (x, scale, bias) = out.spec, out.inputs
+    _, channels, *sizes = out.shape(0, spec.rank + 2)
+    for vector in (scale, bias):
+        channels = channels or (static_shape(vector) or (None,))[0]
+    x = out.to_channels_first(x)
+    if out.node.op_type == "MaxBlurPool":
+        x = out.op(
+            "MaxPool", x, kernel_shape=spec.max_kernel_shape, pads=spec.max_pads, strides=[1] * spec.rank
+        )
+    return out.to_layout(out.activate(_blur(out, x, channels, spec.pooled_sizes(tuple(sizes)), scale, bias)))
+
+
+def conv_blur_pool(out: Emitter) -> ir.Value | None:
+    if out.dtype not in _CONVOLVED:
+        return None
+    y = out.activate(out.op("Conv", *out.inputs, kernel_shape=[3, 3], pads=out.spec.conv_pads))
+    return _blur(out, y, out.shape(1, 4)[0], out.spec.convolved_sizes(out.shape(0, 4)[2:]), None, None)
+
+
+def _blur(
+    out: Emitter,
+    x: ir.Value,
+    channels: int | None,
+    sizes: Shape,
+    scale: ir.Value | None,
+    bias: ir.Value | None,
+) -> ir.Value:
+    spec = out.spec
+    x, padding = _pad(out, x, sizes)
+    convolve = functools.partial(
+        out.op, "Conv", kernel_shape=spec.kernel_shape, strides=spec.strides, **padding
+    )
+    taps = functools.reduce(np.multiply.outer, spec.axis_taps)
+    filters = np.broadcast_to(taps, (channels or 1, 1, *taps.shape))
+    if channels is None:  # `group` cannot be computed, so each plane becomes an image.
+        planes = out.op("Reshape", x, out.op("Concat", [-1, 1], out.dims(x, [None] * spec.rank, 2), axis=0))
+        y = convolve(planes, filters)
+        y = out.op(
+            "Reshape",
+            y,
+            out.op("Concat", [-1], out.dims(x, [None], 1), out.dims(y, [None] * spec.rank, 2), axis=0),
+        )
+        y = y if scale is None else out.op("Mul", y, out.per_channel(scale))
+        return y if bias is None else out.op("Add", y, out.per_channel(bias))
+    per_filter = [-1] + [1] * (spec.rank + 1)
+    if (values := constant(scale)) is not None:
+        filters = filters * values.reshape(per_filter)
+    elif scale is not None:
+        return convolve(x, out.op("Mul", filters, out.op("Reshape", scale, per_filter)), bias, group=channels)
+    return convolve(x, filters, bias, group=channels)
+
+
+def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, object]]:
+    """Applies the border, and returns whatever padding the Conv can do itself."""
+    spec, rank = out.spec, out.spec.rank
+    if spec.auto_pad != "NOTSET" and None in sizes:
+        # Where a stride is longer than the filter, runtimes disagree on `auto_pad`.
+        if spec.border == "zero" and all(np.less_equal(spec.strides, spec.kernel_shape)):
+            return x, {"auto_pad": spec.auto_pad}
+        return _pad_same(out, x), {}
+    pads = spec.pads_for(sizes)
+    grown = [max(pad, 0) for pad in pads]
+    if spec.border == "zero" and min(pads) >= 0:
+        return x, {"pads": pads}
+    # Runtimes do not repeat a reflection, and several cannot wrap.
+    for axis, size in enumerate(sizes):
+        ends = slice(axis, None, rank)
+        if spec.border == "wrap" or (
+            spec.border == "reflect" and size is not None and max(grown[ends]) >= size
+        ):
+            x = _gather(out, x, axis, size, *map(np.array, grown[ends]))
+            grown[ends] = [0, 0]
+    if any(grown):
+        mode = "constant" if spec.border == "zero" else spec.border
+        x = out.op("Pad", x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]], mode=mode)
+    if min(pads) < 0:  # After the padding, as the border reads the whole input.
+        starts, ends = (
+            [max(-pad, 0) for pad in pads[:rank]],
+            [pad if pad < 0 else _END for pad in pads[rank:]],
+        )
+        x = out.op("Slice", x, starts, ends, range(2, rank + 2))
+    return x, {}
+
+
+def _pad_same(out: Emitter, x: ir.Value) -> ir.Value:
+    """Computes the pads of SAME from dynamic sizes."""
+    spec = out.spec
+    overhang = out.op("Mod", out.op("Sub", out.dims(x, [None] * spec.rank, 2), [1]), spec.strides)
+    spare = np.array(spec.kernel_shape) - 1
+    total = out.op("Where", out.op("Less", overhang, spare), out.op("Sub", spare, overhang), [0])
+    small = out.op("Div", total, [2])
+    before, after = (small, out.op("Sub", total, small))[:: 1 if spec.auto_pad == "SAME_UPPER" else -1]
+    if spec.border != "wrap":
+        mode = "constant" if spec.border == "zero" else spec.border
+        return out.op("Pad", x, out.op("Concat", [0, 0], before, [0, 0], after, axis=0), mode=mode)
+    for axis in range(spec.rank):
+        x = _gather(out, x, axis, None, *(out.op("Gather", pads, np.array(axis)) for pads in (before, after)))
+    return x
+
+
+def _gather(
+    out: Emitter,
+    x: ir.Value,
+    axis: int,
+    size: int | None,
+    before: ir.Value | np.ndarray,
+    after: ir.Value | np.ndarray,
+) -> ir.Value:
+    """Pads one axis by reading the pixels that the border names. An axis of dynamic size wraps."""
+    if size is not None:
+        return out.op(
+            "Gather", x, border_index(np.arange(-before, size + after), size, out.spec.border), axis=axis + 2
+        )
+    length = out.op("Gather", out.op("Shape", x), np.array(axis + 2))
+    index = out.op("Range", out.op("Sub", np.array(0), before), out.op("Add", length, after), np.array(1))
+    return out.op("Gather", x, out.op("Mod", index, length), axis=axis + 2)
