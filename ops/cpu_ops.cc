@@ -5,19 +5,6 @@
 #include "roi_pool/cpu.h"
 
 ONNXSHIFT_TARGET_BEGIN
-namespace {
-
-template <class Parsed, auto... Options>
-Shape infer(const Attributes& attributes, const Inputs& inputs) {
-  return Parsed(attributes, Options...).output_shape(inputs);
-}
-
-template <class Made, auto... Options>
-std::unique_ptr<Kernel> make(const Attributes& attributes) {
-  return std::make_unique<Made>(attributes, Options...);
-}
-
-}  // namespace
 
 std::vector<Op> cpu_ops() {
   return {

@@ -10,7 +10,14 @@
 
 namespace onnxshift {
 
-// The host's services during one run.
+// Where a GPU kernel queues its work.
+struct Queue {
+  void* stream = nullptr;
+  bool use_tf32 = false;  // whether float32 products may be rounded for the tensor cores
+};
+
+// The host's services during one run. For a GPU kernel, all memory is on the device, and releasing
+// scratch is ordered after the work that is already in the queue.
 class Runtime {
  public:
   virtual ~Runtime() = default;
@@ -20,12 +27,16 @@ class Runtime {
   virtual void release(void* scratch) noexcept = 0;
   // Runs task(0) to task(count - 1) in any order, on any threads. A task does not throw.
   virtual void run_tasks(int64_t count, const std::function<void(int64_t)>& task) = 0;
+  virtual Queue queue() const { return {}; }
 };
 
 // One node. Several threads may run it at once.
 class Kernel {
  public:
   virtual ~Kernel() = default;
+  // A host may call this once, before any run, with only the constant inputs present. `runtime` outlives
+  // the kernel and has no output. Whatever the kernel queues is complete before its first run.
+  virtual void load(const Inputs& /*constants*/, Runtime& /*runtime*/) {}
   virtual void run(const Inputs& inputs, Runtime& runtime) = 0;
 };
 
@@ -42,5 +53,16 @@ struct Op {
   Shape (*output_shape)(const Attributes&, const Inputs&);
   std::unique_ptr<Kernel> (*make_kernel)(const Attributes&);
 };
+
+// An Op's two functions, for a class of attributes or a kernel whose constructor also takes `Options`.
+template <class Parsed, auto... Options>
+Shape infer(const Attributes& attributes, const Inputs& inputs) {
+  return Parsed(attributes, Options...).output_shape(inputs);
+}
+
+template <class Made, auto... Options>
+std::unique_ptr<Kernel> make(const Attributes& attributes) {
+  return std::make_unique<Made>(attributes, Options...);
+}
 
 }  // namespace onnxshift
