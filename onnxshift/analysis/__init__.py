@@ -1,0 +1,20 @@
+"""Measures a model on real images: how shifts move its output, and where its deformable layers look.
+
+Reading images and plotting need the `plot` extra.
+"""
+
+from onnxshift.analysis._images import Preprocessing
+from onnxshift.analysis._offsets import OffsetReport, offsets
+from onnxshift.analysis._plots import plot_offsets, plot_shift
+from onnxshift.analysis._shift import ShiftReport, agreement, shift
+
+__all__ = [
+    "OffsetReport",
+    "Preprocessing",
+    "ShiftReport",
+    "agreement",
+    "offsets",
+    "plot_offsets",
+    "plot_shift",
+    "shift",
+]

@@ -1,0 +1,102 @@
+"""The arguments and options that several commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from onnxshift._errors import OnnxShiftError
+
+if TYPE_CHECKING:
+    from onnxshift._measure.inputs import Sizes
+    from onnxshift.analysis import Preprocessing
+
+_Number = TypeVar("_Number", int, float)
+
+# Each file is checked where it is opened, which gives a better message than typer's.
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write; it may be the input.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+Provider = Annotated[
+    str, typer.Option(metavar="NAME", help="The execution provider: cpu, cuda, or a full name.")
+]
+Check = Annotated[bool, typer.Option(help="Compare with the original on random input before writing.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="INPUT=1,3,224,224", help="An input's shape. Repeat for others."),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="A named dynamic dimension. Repeat for others."),
+]
+Plot = Annotated[
+    Path | None, typer.Option("--plot", "-o", help="Draw the result in this .png, .svg or .pdf file.")
+]
+Normalize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="imagenet (default for float input), unit (0 to 1), symmetric (-1 to 1) or raw (0 to 255).",
+    ),
+]
+Mean = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="The mean to subtract from pixels of 0 to 1.")
+]
+Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation to divide by.")]
+Bgr = Annotated[bool, typer.Option("--bgr", help="The model takes blue first.")]
+Layout = Annotated[
+    str | None, typer.Option(metavar="nchw|nhwc", help="Default: read from the input's shape.")
+]
+Size = Annotated[str | None, typer.Option(metavar="H,W", help="The size of a dynamic input. Default: 224.")]
+
+
+def numbers(
+    option: str, text: str, kind: Callable[[str], _Number], counts: tuple[int, ...] = ()
+) -> list[_Number]:
+    """Reads `1,3,224,224`, `1x3x224x224` or `[1, 3, 224, 224]`."""
+    try:
+        values = [kind(part) for part in re.split("[,x]", text.strip("[]() "))]
+    except ValueError:
+        values = []
+    if not values or (counts and len(values) not in counts):
+        amount = " or ".join(map(str, counts)) + " " if counts else ""
+        noun = "whole numbers" if kind is int else "numbers"
+        raise OnnxShiftError(f"expected {amount}{noun}, separated by commas, for {option}, got {text!r}")
+    return values
+
+
+def sizes(shapes: list[str] | None, dims: list[str] | None) -> "Sizes":
+    from onnxshift._measure.inputs import Sizes
+
+    named_dims = _assignments("--dim", dims, (1,))
+    return Sizes(_assignments("--shape", shapes), {name: size for name, (size,) in named_dims.items()})
+
+
+def preprocessing(
+    normalize: str | None, mean: str | None, std: str | None, bgr: bool, layout: str | None, size: str | None
+) -> "Preprocessing":
+    from onnxshift.analysis import Preprocessing
+
+    sides = None if size is None else numbers("--size", size, int, (1, 2))
+    return Preprocessing(
+        normalize=normalize,
+        mean=None if mean is None else numbers("--mean", mean, float, (1, 3)),
+        std=None if std is None else numbers("--std", std, float, (1, 3)),
+        bgr=bgr,
+        layout=layout and layout.lower(),  # type: ignore[arg-type]
+        size=None if sides is None else (sides[0], sides[-1]),
+    )
+
+
+def _assignments(option: str, texts: list[str] | None, counts: tuple[int, ...] = ()) -> dict[str, list[int]]:
+    found = {}
+    for text in texts or ():
+        name, _, values = text.rpartition("=")
+        if not name:
+            raise OnnxShiftError(f"expected a name, = and the size for {option}, got {text!r}")
+        found[name] = numbers(option, values, int, counts)
+        if min(found[name]) < 1:
+            raise OnnxShiftError(f"expected sizes of at least 1 for {option}, got {text!r}")
+    return found

@@ -1,0 +1,75 @@
+"""`onnxshift offsets`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxshift.cli import _options
+from onnxshift.cli._output import progress, say, say_json, table
+
+
+def offsets(
+    model: _options.Model,
+    image: Annotated[Path, typer.Option(help="The image to run on.")],
+    at: Annotated[
+        list[str] | None,
+        typer.Option(metavar="X,Y", help="An output position, in the image's pixels. Repeat for more."),
+    ] = None,
+    layer: Annotated[
+        str, typer.Option(metavar="INDEX|NAME", help="The layer whose outputs to follow.")
+    ] = "-1",
+    depth: Annotated[
+        int | None, typer.Option(help="How many layers to follow them through. Default: up to 3.")
+    ] = None,
+    group: Annotated[int | None, typer.Option(help="Draw one offset group. Default: all.")] = None,
+    plot: _options.Plot = None,
+    normalize: _options.Normalize = None,
+    mean: _options.Mean = None,
+    std: _options.Std = None,
+    bgr: _options.Bgr = False,
+    layout: _options.Layout = None,
+    size: _options.Size = None,
+    as_json: _options.Json = False,
+) -> None:
+    """Show where a model's deformable layers sample an image."""
+    from onnxshift import analysis
+    from onnxshift.cli._writing import check_plot_path, write_plot
+
+    preprocessing = _options.preprocessing(normalize, mean, std, bgr, layout, size)
+    positions = [(x, y) for x, y in (_options.numbers("--at", text, float, (2,)) for text in at or ())]
+    check_plot_path(plot, [image])
+    with progress(f"Running {model}"):
+        report = analysis.offsets(
+            model,
+            image,
+            positions=positions or None,
+            layer=int(layer) if re.fullmatch(r"-?\d+", layer) else layer,
+            depth=depth,
+            group=group,
+            preprocessing=preprocessing,
+        )
+    if plot:
+        write_plot(analysis.plot_offsets(report), plot)
+    if as_json:
+        say_json({name: value for name, value in vars(report).items() if name != "pixels"})
+        return
+    table(
+        ["layer", "kernel", "groups", "stride", "mean", "95%", "largest", "outside", "regular", "mask"],
+        (
+            [
+                f"{index} {each.name}",
+                "x".join(map(str, each.kernel)),
+                each.offset_groups,
+                f"{each.stride:g}",
+                *(f"{length:.2f}" for length in (each.mean, each.percentile_95, each.largest)),
+                *(f"{share:.1%}" for share in (each.outside, each.outside_regular)),
+                "-" if each.mean_mask is None else f"{each.mean_mask:.2f}",
+            ]
+            for index, each in enumerate(report.layers)
+        ),
+    )
+    say("Offset lengths are in cells of the layer's input, each `stride` input pixels wide.")
+    say("`outside` is the share of samples that miss the map, and `regular` that share with no offsets.")
+    say(f"Wrote {plot}" if plot else "Add --plot FILE.png to draw the samples over the image.")
