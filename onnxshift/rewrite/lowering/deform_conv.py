@@ -87,7 +87,7 @@ def _standard(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any, w
 
 
 def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any, w_shape: Any) -> ir.Value:
-    """Each offset group is an image of its own. One GridSample fills the columns, and one MatMul sums them."""
+    """Each offset group is an image. One GridSample fills the columns, and one MatMul sums them."""
     spec, rank = out.spec, out.spec.rank
     out.opset = 20 if rank == 3 or out.dtype == ir.DataType.DOUBLE else 16
     filters, depth, *kernel = w_shape

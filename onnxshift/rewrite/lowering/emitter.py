@@ -27,7 +27,7 @@ class Emitter:
         self._count = 0
 
     def op(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        """An operand that is no value becomes an initializer: int64, or of the working type if it has floats."""
+        """An array or list becomes an initializer: int64, or of the working type if it has floats."""
         inputs = [x if x is None or isinstance(x, ir.Value) else self._constant(x) for x in operands]
         while inputs[-1] is None:
             inputs.pop()

@@ -1,0 +1,37 @@
+"""Seeded builders of ONNX models with random weights, for tests, benchmarks and the demo.
+
+Each takes the input's shape first, and these keywords:
+
+- `fused`: `ai.onnxshift` nodes with their bodies, in place of standard ops. Both forms give the same result.
+- `dynamic`: a dynamic batch and image size.
+- `dtype` and `seed`.
+
+The input is named `input` and the output `output`. `example_inputs` draws inputs that fit.
+"""
+
+from onnxshift.models._layers import (
+    blur_pool,
+    conv_blur_pool,
+    deform_conv,
+    deformable_block,
+    max_blur_pool,
+    per_channel_block,
+    tensorflow_block,
+)
+from onnxshift.models._net import example_inputs
+from onnxshift.models._networks import birefnet_pyramid, centernet_neck, mobilenet_v2, resnet
+
+__all__ = [
+    "birefnet_pyramid",
+    "blur_pool",
+    "centernet_neck",
+    "conv_blur_pool",
+    "deform_conv",
+    "deformable_block",
+    "example_inputs",
+    "max_blur_pool",
+    "mobilenet_v2",
+    "per_channel_block",
+    "resnet",
+    "tensorflow_block",
+]
