@@ -160,6 +160,20 @@ Range piece(int64_t count, int64_t pieces, int64_t index) {
   return {std::min(count, index * size), std::min(count, (index + 1) * size)};
 }
 
+// Boxes read a plane at random. Where they touch much of it, fetching it in order first is far quicker.
+template <class Stored>
+ONNXSHIFT_INLINE void fetch_planes(const RoiProblem& problem, Range boxes, Range channels, int i, int j) {
+  constexpr int64_t kLine = 64 / sizeof(Stored);
+  const int64_t pixels = int64_t{problem.axes[0].size} * problem.axes[1].size;
+  if (8 * kLine * (boxes.end - boxes.begin) < problem.batch * pixels) return;
+  for (int64_t image = 0; image < problem.batch; ++image) {
+    for (int64_t c = channels.begin; c < channels.end; ++c) {
+      const Stored* plane = static_cast<const Stored*>(problem.x) + plane_index(problem, image, c, i, j);
+      for (int64_t pixel = 0; pixel < pixels; pixel += kLine) __builtin_prefetch(plane + pixel, 0, 2);
+    }
+  }
+}
+
 // Bins are the outer loop: in DeformPSRoIPool, every box reads the same few planes for one bin.
 template <class Stored, bool Narrow>
 void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Stored* y, Scratch& scratch) {
@@ -177,6 +191,7 @@ void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Stored*
   for (int bin = 0; bin < bins; ++bin) {
     const int i = bin / across.pooled, j = bin % across.pooled;
     const int64_t first_plane = plane_index(problem, 0, 0, i, j);
+    if (bin == 0 || down.groups * across.groups > 1) fetch_planes<Stored>(problem, boxes, channels, i, j);
     const int64_t first_offset = offset_index(problem, 0, first_class, 1, i, j);
     for (int64_t r = boxes.begin; r < boxes.end; ++r) {
       const Box<Real>& box = located[r - boxes.begin];
@@ -207,9 +222,12 @@ void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Stored*
 
 template <class Stored>
 void pool_in_place(const RoiProblem& problem, Stored* y, Runtime& runtime) {
+  // A task's planes, offsets and outputs stay in cache. Only the channels of one class share any work.
   constexpr int64_t kBoxes = 1024, kChannels = 8;
-  const int64_t box_pieces = ceil_div(problem.boxes, kBoxes),
-                channel_pieces = ceil_div(problem.channels, kChannels);
+  const int64_t shared =
+      std::max(problem.channels / problem.classes, 64 / std::max<int64_t>(problem.boxes, 1));
+  const int64_t box_pieces = ceil_div(problem.boxes, kBoxes);
+  const int64_t channel_pieces = ceil_div(problem.channels, std::min(kChannels, shared));
   const auto pool =
       problem.axes[1].size < kLanes<RealOf<Stored>> ? pool_planes<Stored, true> : pool_planes<Stored, false>;
   parallel_for(runtime, box_pieces * channel_pieces, [&](int64_t task, Scratch& scratch) {
