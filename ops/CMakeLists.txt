@@ -34,7 +34,8 @@ set(kernel_sources
   cpu_ops.cc
   simd/gemm.cc
   simd/tile.cc
-  blur_pool/cpu.cc
+  blur_pool/bands.cc
+  blur_pool/strips.cc
   conv/cpu.cc
   conv/winograd.cc
   deform_conv/cpu.cc
@@ -61,4 +62,5 @@ if(NOT APPLE)
   target_link_options(onnxshift PRIVATE -Wl,-z,nodelete -Wl,--no-undefined
                       -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/ort/exports.map)
 endif()
+include(cuda.cmake)
 install(TARGETS onnxshift LIBRARY DESTINATION lib)

@@ -1,12 +1,14 @@
 // BlurPool and MaxBlurPool on the CPU.
 #pragma once
 
-#include "blur_pool/problem.h"
+#include "blur_pool/setup.h"
 #include "core/op.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
-void run_blur(const BlurProblem& problem, void* y, Runtime& runtime);
+inline void run_blur(const BlurProblem& problem, void* y, Runtime& runtime) {
+  if (problem.batch > 0 && !blur_in_strips(problem, y, runtime)) blur_in_bands(problem, y, runtime);
+}
 
 class BlurKernel final : public Kernel {
  public:

@@ -4,7 +4,7 @@
 // have a vector of slack at the end, so only tensors need partial accesses.
 #pragma once
 
-#include "core/activation.h"
+#include "blur_pool/setup.h"
 #include "simd/shuffle.h"
 
 ONNXSHIFT_TARGET_BEGIN
@@ -54,16 +54,11 @@ struct Maximum {
     return [count = K ? K : count](auto&& value) ONNXSHIFT_LAMBDA {
       Vec<Real> best = value(0);
 #pragma GCC unroll 4
-      for (int j = 1; j < count; ++j) {
-        const Vec<Real> next = value(j), larger = next > best ? next : best;  // keeps a NaN in `best`
-        best = next == next ? larger : next;
-      }
+      for (int j = 1; j < count; ++j) best = maximum(best, value(j));
       return best;
     };
   }
 };
-
-constexpr int64_t kZeroRow = -1;
 
 // Where a vertical pass reads: result i combines the rows at offsets[i * advance + j], for each tap j.
 template <class T>

@@ -68,6 +68,11 @@ int64_t tiles_in_image(const DeformProblem& problem) {
   return ceil_div(problem.axes[1].output, kOut) * ceil_div(problem.axes[2].output, kOut);
 }
 
+// Whether the transformed weights are too large to stay in cache.
+bool has_large_weights(const DeformProblem& problem) {
+  return problem.channels * problem.filters > 128 * 128;
+}
+
 int64_t strip_width(const DeformProblem& problem, int64_t strip) {
   return std::min<int64_t>(kStrip, round_up(problem.filters, L) - strip * kStrip);
 }
@@ -86,7 +91,7 @@ class Tiling {
         per_image_(tiles_in_image(problem)),
         total_(problem.batch * per_image_) {
     // A larger block reads the weights less often, which matters once they outgrow the cache.
-    const int64_t most = problem.channels * problem.filters > 128 * 128 ? 56 : 24;
+    const int64_t most = has_large_weights(problem) ? 56 : 30;
     blocks = ceil_div(total_, most);
     if (blocks > 1) blocks = round_up(blocks, 2);
     block_tiles_ = ceil_div(total_, blocks);
@@ -127,10 +132,15 @@ class Tiling {
     alignas(kVectorBytes) static constexpr float kZeros[kStrip] = {};
     const int64_t width = strip_width(problem_, strip), depth = problem_.channels, pitch = sum_pitch();
     const float* weights = weights_ + strip * kStrip * kPoints * depth;
+    Lookahead lookahead;
     for (int point = 0; point < kPoints; ++point) {
-      multiply<float>({int(tiles_in(block)), int(width / L), int(depth), inputs + point * input_pitch(),
-                       channels_, 1, weights + point * depth * width, width, kZeros, 0, sums + point * pitch,
-                       width});
+      const int64_t bytes = depth * width * sizeof(float);
+      lookahead.clear();
+      if (has_large_weights(problem_)) lookahead.add(weights, (point + 1) * bytes, bytes);
+      multiply<float>(
+          {int(tiles_in(block)), int(width / L), int(depth), inputs + point * input_pitch(), channels_, 1,
+           weights + point * depth * width, width, kZeros, 0, sums + point * pitch, width},
+          lookahead);
     }
 
     const Layout& layout = problem_.y_layout;
@@ -192,8 +202,9 @@ class Tiling {
 bool Winograd::pays(const DeformProblem& problem) {
   const int64_t tiles = tiles_in_image(problem);
   const bool fewer_multiplies = 3 * tiles * kPoints < 2 * problem.y_layout.pixels * 9;
-  // Its weights are four times the size, and with few tiles reading them is all of the time.
-  const bool reuses_weights = problem.batch * tiles >= (problem.constant_weights ? 8 : 128);
+  // Its weights are four times the size, and with few pixels reading or making them is all of the time.
+  const int64_t fewest_pixels = !problem.constant_weights ? 2048 : has_large_weights(problem) ? 160 : 64;
+  const bool reuses_weights = problem.batch * problem.y_layout.pixels >= fewest_pixels;
   return problem.dtype == DType::kFloat32 && problem.channels >= 8 && fewer_multiplies && reuses_weights;
 }
 

@@ -27,7 +27,7 @@ ONNXSHIFT_TARGET_BEGIN
 // `Value` is a scalar or a vector.
 template <class Value>
 ONNXSHIFT_SHARED Value activate(Value y, const Activation& activation) {
-  if (!activation.enabled) return y;
+  if (__builtin_expect(!activation.enabled, 1)) return y;
   const Value low = activation.low - Value{}, high = activation.high - Value{};
   y = y < Value{} ? y * activation.slope : y;
   y = low > y ? low : y;

@@ -9,10 +9,11 @@
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
-constexpr int64_t kWantedTasks = 32;       // enough to keep 16 threads evenly busy
-constexpr int64_t kFewestPixels = 48;      // in a tile; with fewer, reading the weights takes over
-constexpr int64_t kThinPixels = 64;        // in a tile of the thin method, whose panel is [depth][this]
-constexpr int64_t kCopiedBytes = 4 << 20;  // of small images at a time, so that they are still in cache
+constexpr int64_t kWantedTasks = 32;          // enough to keep 16 threads evenly busy
+constexpr int64_t kFewestPixels = 48;         // in a tile; with fewer, reading the weights takes over
+constexpr int64_t kThinPixels = 64;           // in a tile of the thin method, whose panel is [depth][this]
+constexpr int64_t kCachedWeights = 64 << 10;  // more than this many are fetched ahead
+constexpr int64_t kCopiedBytes = 4 << 20;     // of small images at a time, so that they are still in cache
 
 // Some spans of some pixels of one image.
 struct Task {
@@ -102,6 +103,8 @@ class Convolution {
       return term.span >= task.first_span && term.span < task.end_span;
     };
 
+    Lookahead lookahead;
+
     for (const Pass& pass : plan_.passes) {
       if (std::none_of(pass.terms.begin(), pass.terms.end(), is_ours)) continue;
       for (const Step& step : pass.steps) {
@@ -112,6 +115,7 @@ class Convolution {
         if (thin)
           sample_thin(sampler, image, slice, step, task.pixels, staging, panel + step.depth_at * tile);
       }
+      if (plan_.method != Method::kDepthwise) queue_next(pass, sampler, task.image, lookahead);
       for (const Term& term : pass.terms) {
         if (!is_ours(term)) continue;
         const Span& span = plan_.spans[term.span];
@@ -120,21 +124,35 @@ class Convolution {
         const Real *weights = plan_.weights.data() + term.weights_at,
                    *start = term.first ? bias_ + span.before : sums;
         const int64_t start_pitch = term.first ? 0 : span.pitch;
+        const Region region{task.image, span.filter, span.filters, task.pixel, task.pixels};
+        if (term.last) lookahead.add(y_, problem_.dtype, problem_.y_layout, region);
+        const int64_t bytes = term.depth * span.pitch * sizeof(Real);
+        if (plan_.weight_count > kCachedWeights) lookahead.add(weights, bytes, bytes);
         if (thin) {
-          multiply_thin(term, span, panel, task.pixels, sums);
+          multiply_thin(term, span, panel, task.pixels, sums, lookahead);
         } else if (plan_.method == Method::kWide) {
           multiply<Real>({task.pixels, int(span.pitch / L), term.depth, panel + term.depth_at, pitch, 1,
-                          weights, span.pitch, start, start_pitch, sums, span.pitch});
+                          weights, span.pitch, start, start_pitch, sums, span.pitch},
+                         lookahead);
         } else {
           const Slice& slice = plan_.slices[term.span];
           sampler.blend_weighted(images_.data(task.image, slice), slice, weights, start, start_pitch, sums);
         }
         if (!term.last) continue;
-        write_tile<Real>(y_, problem_.dtype, problem_.y_layout,
-                         {task.image, span.filter, span.filters, task.pixel, task.pixels},
+        write_tile<Real>(y_, problem_.dtype, problem_.y_layout, region,
                          {sums, thin ? tile : span.pitch, thin ? Order::kChannelMajor : Order::kPixelMajor},
                          problem_.activation);
       }
+    }
+  }
+
+  // After a tile's last pass comes the first pass of the next tile, most often on the same thread.
+  void queue_next(const Pass& pass, const Sampler<Real>& sampler, int64_t image, Lookahead& lookahead) const {
+    const bool is_last = &pass == &plan_.passes.back();
+    lookahead.clear();
+    for (const Step& step : (is_last ? plan_.passes.front() : (&pass)[1]).steps) {
+      const Slice& slice = plan_.slices[step.slice];
+      sampler.queue(step, slice, images_.data(image, slice), is_last, lookahead);
     }
   }
 
@@ -152,16 +170,18 @@ class Convolution {
   }
 
   // The weights are the scalars here, and the samples are the vectors.
-  void multiply_thin(const Term& term, const Span& span, const Real* panel, int pixels, Real* sums) const {
+  void multiply_thin(const Term& term, const Span& span, const Real* panel, int pixels, Real* sums,
+                     Lookahead& lookahead) const {
     for (int64_t f = 0; term.first && f < span.filters; ++f) {
       std::fill_n(sums + f * kThinPixels, kThinPixels, bias_[span.before + f]);
     }
     for (int p = 0; p < pixels; p += kStripWidth<Real>) {
       Real* const strip = sums + (term.filter - span.filter) * kThinPixels + p;
-      multiply<Real>({int(term.filters), int(ceil_div(std::min(pixels - p, kStripWidth<Real>), L)),
-                      term.depth, plan_.weights.data() + term.weights_at, 1, term.filters,
-                      panel + term.depth_at * kThinPixels + p, kThinPixels, strip, kThinPixels, strip,
-                      kThinPixels});
+      multiply<Real>(
+          {int(term.filters), int(ceil_div(std::min(pixels - p, kStripWidth<Real>), L)), term.depth,
+           plan_.weights.data() + term.weights_at, 1, term.filters, panel + term.depth_at * kThinPixels + p,
+           kThinPixels, strip, kThinPixels, strip, kThinPixels},
+          lookahead);
     }
   }
 

@@ -232,6 +232,35 @@ void Sampler<Real>::gather(const Real* plane, Real* to, int64_t tap_pitch) const
   });
 }
 
+template <class Real>
+void Sampler<Real>::queue(const Step& step, const Slice& slice, const Real* image, bool next_tile,
+                          Lookahead& lookahead) const {
+  const int64_t first = slice.offset_group * problem_.taps + step.tap,
+                pixel = first_pixel_ + (next_tile ? pixels_ : 0);
+  const auto queue_field = [&](const void* tensor, const Layout& layout, int64_t channel, int count) {
+    // Only the first slice of an offset group reads them.
+    if (!tensor || slice.channel != slice.offset_group * (problem_.channels / problem_.offset_group)) return;
+    lookahead.add(tensor, problem_.dtype, layout, {image_, channel, count, pixel, pixels_});
+  };
+  queue_field(problem_.offset, problem_.offset_layout, first * problem_.rank, step.taps * problem_.rank);
+  queue_field(problem_.mask, problem_.mask_layout, problem_.mask_logits_at + first, step.taps);
+  if (step.tap > 0) return;
+
+  // Earlier tiles have read the rows above. These are the ones that offsets of a few pixels reach first.
+  constexpr int64_t kRows = 5, kMargin = 4;
+  const auto cell = [&](int at) {
+    int64_t index = grid_.origin;
+    for (int a = 0; a < kMaxRank; ++a) index += anchors_[a * kTilePixels + at] * grid_.step[a];
+    return index;
+  };
+  const int64_t row = grid_.step[1], length = cell(pixels_ - 1) - cell(0) + 1, run = length + 2 * kMargin;
+  const int64_t below = (problem_.axes[1].kernel - 1) * problem_.axes[1].dilation + 2;
+  const int64_t begin = cell(0) + (next_tile ? length : 0) + below * row - kMargin / 2,
+                bytes = slice.pitch * sizeof(Real);
+  if (run >= row) return lookahead.add(image, begin * bytes, (run + (kRows - 1) * row) * bytes);
+  for (int r = 0; r < kRows; ++r) lookahead.add(image, (begin + r * row) * bytes, run * bytes);
+}
+
 template class Sampler<float>;
 template class Sampler<double>;
 

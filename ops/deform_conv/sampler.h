@@ -3,7 +3,7 @@
 
 #include "deform_conv/image.h"
 #include "deform_conv/sampling.h"
-#include "simd/vec.h"
+#include "simd/lookahead.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
@@ -27,6 +27,10 @@ class Sampler {
 
   // Writes [tap][pixel], from a slice of pitch 1.
   void gather(const Real* plane, Real* to, int64_t tap_pitch) const;
+
+  // Queues what a step is likely to read, for this tile or the next.
+  void queue(const Step& step, const Slice& slice, const Real* image, bool next_tile,
+             Lookahead& lookahead) const;
 
  private:
   using Int = IntOf<Real>;

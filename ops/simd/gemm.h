@@ -1,7 +1,7 @@
 // The one matrix product. A BLAS cannot take operands that are produced a panel at a time, so this is ours.
 #pragma once
 
-#include "simd/vec.h"
+#include "simd/lookahead.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
@@ -26,6 +26,6 @@ struct Product {
 };
 
 template <class Real>
-void multiply(const Product<Real>& product);
+void multiply(const Product<Real>& product, Lookahead& lookahead);
 
 ONNXSHIFT_TARGET_END

@@ -1,4 +1,4 @@
-// Fixed permutations of lanes: deinterleaving, and the transpose of a square of vectors.
+// Permutations of lanes: deinterleaving, and the transpose of a square of vectors.
 #pragma once
 
 #include "simd/vec.h"
@@ -17,6 +17,18 @@ ONNXSHIFT_INLINE Vec<T> shuffle_lanes(Vec<T> a, Vec<T> b, std::integer_sequence<
 template <class Pattern, class T>
 ONNXSHIFT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
   return shuffle_lanes<Pattern, T>(a, b, std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// The same, with lanes chosen at run time. They are taken modulo the lanes of the two vectors.
+ONNXSHIFT_INLINE Vec<float> permute(Vec<float> a, Vec<float> b, Vec<int> lanes) {
+#if defined(ONNXSHIFT_AVX512)
+  return _mm512_permutex2var_ps(a, __m512i(lanes), b);
+#else
+  constexpr int L = kLanes<float>;
+  Vec<float> result{};
+  for (int i = 0; i < L; ++i) result[i] = (lanes[i] & L ? b : a)[lanes[i] & (L - 1)];
+  return result;
+#endif
 }
 
 // The even (0) or odd (1) lanes.

@@ -55,6 +55,9 @@ void copy_matrix(const From* from, To* to, const Matrix matrix, const Finish fin
                 columns = std::min<int64_t>(L, matrix.columns - j);
       const From* source = from + i * matrix.from_pitch + j;
       To* target = to + j * matrix.to_pitch + i;
+      // Distant rows are more streams than the processor follows by itself.
+      for (int r = 0; r < rows && matrix.from_pitch >= 1024; ++r)
+        prefetch<kSecondLevel>(uintptr_t(source + r * matrix.from_pitch) + 256);
       if (rows == L && columns == L) {
         transpose_square<true>(source, target, matrix, L, L, finish);
       } else {

@@ -1,5 +1,5 @@
-// The target's vector type, on the compiler's vector extensions. Intrinsics appear only here, and only for
-// what those cannot say: partial accesses and float16. No access touches memory past the lanes that it names.
+// The target's vector type, on the compiler's vector extensions. Intrinsics appear only in simd/, and only
+// for what those cannot say. No access touches memory past the lanes that it names.
 #pragma once
 
 #include <cstdint>
@@ -147,6 +147,26 @@ ONNXSHIFT_INLINE Vec<RealOf<T>> load_up_to(const T* from, int64_t remaining) {
 template <class T>
 ONNXSHIFT_INLINE void store_up_to(T* to, Vec<RealOf<T>> value, int64_t remaining) {
   remaining >= kLanes<RealOf<T>> ? store(to, value) : store_first(to, value, int(remaining));
+}
+
+// NaN if either is.
+template <class V>
+ONNXSHIFT_INLINE V maximum(V a, V b) {
+#if defined(ONNXSHIFT_AVX512)
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b);
+  }
+#endif
+  using Bits = decltype(a != a);
+  return V(Bits(a > b ? a : b) | (a != a));  // all ones is a NaN
+}
+
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
+
+// Takes a number, since the address may lie past the end of a tensor.
+template <int Cache = kFirstLevel>
+ONNXSHIFT_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Cache);
 }
 
 // Calls body(0) to body(Count - 1) with compile-time indices, so that arrays of vectors stay in registers.

@@ -2,26 +2,14 @@
 // from some planes, and works through it in bands of rows that stay in the first-level cache: the dense max
 // if there is one, the filter down the rows for the kept rows only, the border columns, then the filter
 // along. Depth taps count as more rows. The input is read from memory once.
-#include "blur_pool/cpu.h"
-
 #include <algorithm>
 
 #include "blur_pool/passes.h"
-#include "core/scratch.h"
-#include "simd/tile.h"
 
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
-constexpr int64_t kRowElements = 1024, kBandBytes = 8 * 1024, kTaskElements = 48 * 1024;
-
-struct Range {
-  int first, count;
-};
-
-int positions_read(const Window& window, int outputs) {
-  return (outputs - 1) * window.stride + window.kernel;
-}
+constexpr int64_t kRowElements = 1024, kBandBytes = 8 * 1024;
 
 template <class T>
 T* take_zeros(Scratch& scratch, int64_t count) {
@@ -111,8 +99,8 @@ class Blur {
     Real* along = shared.take<Real>(width_.blur.kernel);
     std::copy_n(width_.taps, width_.blur.kernel, along);
     along_ = {along, width_.blur.kernel};
-    scale_ = per_channel(problem.scale, 1, shared);
-    bias_ = per_channel(problem.bias, 0, shared);
+    scale_ = per_channel<Real>(problem, problem.scale, 1, shared);
+    bias_ = per_channel<Real>(problem, problem.bias, 0, shared);
   }
 
   void run(Runtime& runtime) const {
@@ -124,7 +112,7 @@ class Blur {
                                      : std::max<int64_t>(kRowElements / (along.stride * block_), 8);
     const int64_t column_tiles = ceil_div(along.output, most_columns);
     const int64_t row_work = ceil_div(along.output, column_tiles) * along.stride * block_ + 2 * kLanes<Real>;
-    const int64_t rows_in_task = ceil_div(kTaskElements, row_work * down.stride * depth_.blur.kernel);
+    const int64_t rows_in_task = ceil_div(kBlurTaskElements, row_work * down.stride * depth_.blur.kernel);
     const int64_t row_tiles = ceil_div(down.output, std::max<int64_t>(rows_in_task, 4));
     const int64_t plane_tiles = ceil_div(planes, std::max<int64_t>(rows_in_task / down.output, 1));
 
@@ -143,42 +131,6 @@ class Blur {
   }
 
  private:
-  const Real* per_channel(const void* values, Real fallback, Scratch& shared) const {
-    const int64_t channels = problem_.x_layout.channels;
-    Real* result = shared.take<Real>(channels + kLanes<Real>);
-    std::fill_n(result, channels + kLanes<Real>, fallback);
-    if (values) read_values(values, problem_.dtype, 0, channels, result);
-    return result;
-  }
-
-  // The input rows under each row that the blur reads: [blur row][depth tap][max window], as offsets in a
-  // plane.
-  const int64_t* input_rows(int slice, Range rows, Scratch& scratch) const {
-    const auto source = [&](const Window& window, int output, int tap) {
-      return border_index(output * window.stride - window.pad + tap, window.size, problem_.border);
-    };
-    const auto clamped = [](const Window& window, int output, int tap) {
-      return int64_t{border_index(output - window.pad + tap, window.size, Border::kEdge)};
-    };
-    const int count = positions_read(height_.blur, rows.count);
-    const int64_t row_pitch = width_.max.size * block_;
-    int64_t* const offsets =
-        scratch.take<int64_t>(int64_t{count} * depth_.blur.kernel * depth_.max.kernel * height_.max.kernel);
-    int64_t* next = offsets;
-    for (int h = 0; h < count; ++h) {
-      for (int d = 0; d < depth_.blur.kernel; ++d) {
-        const int z = source(depth_.blur, slice, d), y = source(height_.blur, rows.first, h);
-        for (int i = 0; i < depth_.max.kernel; ++i) {
-          for (int j = 0; j < height_.max.kernel; ++j) {
-            const int64_t row = clamped(depth_.max, z, i) * height_.max.size + clamped(height_.max, y, j);
-            *next++ = z < 0 || y < 0 ? kZeroRow : row * row_pitch;
-          }
-        }
-      }
-    }
-    return offsets;
-  }
-
   void run_tile(int64_t first_plane, int64_t end_plane, int slice, Range rows, Range columns,
                 Scratch& scratch) const {
     const int64_t depth_taps = depth_.blur.kernel, advance = height_.blur.stride * depth_taps;
@@ -186,7 +138,7 @@ class Blur {
         (positions_read(width_.blur, columns.count) * block_ + kLanes<Real>)*sizeof(Real);
     const int64_t rows_per_output = problem_.has_max ? advance : 1;
     const int band = std::clamp<int64_t>(kBandBytes / (row_bytes * rows_per_output), 1, rows.count);
-    const int64_t* offsets = input_rows(slice, rows, scratch);
+    const int64_t* offsets = input_rows(problem_, slice, rows, scratch);
     const BorderedRows<Real> blurred(width_.blur, problem_.border, columns, block_, band, scratch);
     const int64_t width = blurred.columns.count * block_;
 
@@ -273,8 +225,7 @@ class Blur {
 
 }  // namespace
 
-void run_blur(const BlurProblem& problem, void* y, Runtime& runtime) {
-  if (problem.batch == 0) return;
+void blur_in_bands(const BlurProblem& problem, void* y, Runtime& runtime) {
   with_stored_type(problem.dtype, [&](auto stored) {
     using T = decltype(stored);
     Scratch shared(runtime);

@@ -1,0 +1,69 @@
+// What both CPU blur methods derive from a problem before they start.
+#pragma once
+
+#include <algorithm>
+
+#include "blur_pool/problem.h"
+#include "core/scratch.h"
+#include "simd/tile.h"
+
+ONNXSHIFT_TARGET_BEGIN
+
+constexpr int64_t kBlurTaskElements = 48 * 1024;
+constexpr int64_t kZeroRow = -1;
+
+struct Range {
+  int first, count;
+};
+
+inline int positions_read(const Window& window, int outputs) {
+  return (outputs - 1) * window.stride + window.kernel;
+}
+
+// The pixel under one tap of one output, or -1 for a zero.
+inline int source_of(const Window& window, Border border, int output, int tap) {
+  return border_index(output * window.stride - window.pad + tap, window.size, border);
+}
+
+// A scale or bias in the working type, with a vector of slack.
+template <class Real>
+const Real* per_channel(const BlurProblem& problem, const void* values, Real fallback, Scratch& scratch) {
+  const int64_t channels = problem.x_layout.channels;
+  Real* result = scratch.take<Real>(channels + kLanes<Real>);
+  std::fill_n(result, channels + kLanes<Real>, fallback);
+  if (values) read_values(values, problem.dtype, 0, channels, result);
+  return result;
+}
+
+// The input rows under each row that some outputs of one depth slice read, as offsets in a plane or kZeroRow:
+// [row that the blur reads][depth tap][max window].
+inline const int64_t* input_rows(const BlurProblem& problem, int slice, Range rows, Scratch& scratch) {
+  const BlurAxis &depth = problem.axes[0], &height = problem.axes[1];
+  const int count = positions_read(height.blur, rows.count);
+  const int64_t pitch = problem.axes[2].max.size * problem.x_layout.block;
+  int64_t* const offsets =
+      scratch.take<int64_t>(int64_t{count} * depth.blur.kernel * depth.max.kernel * height.max.kernel);
+  int64_t* next = offsets;
+  for (int h = 0; h < count; ++h) {
+    const int y = source_of(height.blur, problem.border, rows.first, h);
+    for (int d = 0; d < depth.blur.kernel; ++d) {
+      const int z = source_of(depth.blur, problem.border, slice, d);
+      for (int i = 0; i < depth.max.kernel; ++i) {
+        const int64_t first_row = int64_t{source_of(depth.max, Border::kEdge, z, i)} * height.max.size;
+        for (int j = 0; j < height.max.kernel; ++j) {
+          *next++ =
+              z < 0 || y < 0 ? kZeroRow : (first_row + source_of(height.max, Border::kEdge, y, j)) * pitch;
+        }
+      }
+    }
+  }
+  return offsets;
+}
+
+// Any problem, through working rows.
+void blur_in_bands(const BlurProblem& problem, void* y, Runtime& runtime);
+
+// The common channels-first problems, in registers. Returns false, having done nothing, for any other.
+bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime);
+
+ONNXSHIFT_TARGET_END
