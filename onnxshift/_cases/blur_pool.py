@@ -107,6 +107,7 @@ _MAX_BLUR = {
     "timm": _row(1, 19, 12, 70, max_kernel_shape=[3, 3], max_pads=[1] * 4, mean=-3),
     "tensorflow": _row(2, 8, 10, 9, max_pads=[0, 0, 1, 1], auto_pad="SAME_UPPER", border="zero", mean=-3),
     "affine": _row(2, 17, 7, 6, scale=True, bias=True, constant=False, **ACTIVATIONS["leaky_relu"]),
+    "clip": _row(1, 9, 7, 6, **ACTIVATIONS["clip"]),
     "window-1": _row(1, 3, 6, 7, max_kernel_shape=[1, 1]),
     "window-past-image": _row(1, 3, 2, 3, max_kernel_shape=[5, 4], max_pads=[4, 3, 4, 2], mean=-3),
     "one-pixel-left": _row(2, 5, 2, 2, auto_pad="SAME_LOWER"),

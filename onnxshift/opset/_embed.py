@@ -49,8 +49,8 @@ def uses_standard_deform_conv(model: ir.Model) -> bool:
     """Tells whether the model needs a runtime that has standard DeformConv."""
     return model.opset_imports.get("", 0) >= 19 and any(
         (node.domain, node.op_type) == ("", "DeformConv")
-        for scope in (model.graph, *model.functions.values())
-        for node in scope.all_nodes()
+        for graph in (model.graph, *(function.graph for function in model.functions.values()))
+        for node in graph.all_nodes()
     )
 
 

@@ -17,6 +17,7 @@ def infer_shapes(model: ir.Model) -> None:
     """
     import_domains(model)
     declared = [(output, output.shape) for output in model.graph.outputs if output.shape is not None]
+    initializers = list(model.graph.initializers.values())
     nodes = [node for node in our_nodes(model) if not has_references(node)]
     # Each round reaches the nodes that follow those of the round before.
     sum(map(_infer, nodes))
@@ -26,6 +27,8 @@ def infer_shapes(model: ir.Model) -> None:
             break
     for output, shape in declared:
         output.shape = shape
+    for value in initializers:  # The pass moves the large ones to the end.
+        model.graph.initializers.add(model.graph.initializers.pop(str(value.name)))
 
 
 def static_shape(value: ir.Value | None) -> Shape | None:

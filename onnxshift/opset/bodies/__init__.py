@@ -16,7 +16,7 @@ from onnxshift.reference._op import DOMAIN
 
 __all__ = ["BODIES", "StandardDeformConv", "build"]
 
-BODIES = {
+BODIES: dict[str, onnxscript.OnnxFunction] = {
     "BlurPool": BlurPool,
     "MaxBlurPool": MaxBlurPool,
     "DeformConv": DeformConv,
@@ -55,7 +55,7 @@ def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
     if always.outputs[0].uses():
         function[0].prepend(always)
     NameFixPass()(model)
-    for node in function.all_nodes():
-        node.name = None
+    for index, node in enumerate(function.all_nodes()):
+        node.name = f"n{index}"  # ONNX Runtime 1.20 names a fused node after its source, and refuses twins.
         node.metadata_props.clear()
     return ir.serde.serialize_function(function)

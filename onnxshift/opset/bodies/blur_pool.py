@@ -15,6 +15,7 @@ from onnxshift.opset.bodies.common import (
     is_present,
     or_default,
     product,
+    slide,
     split_image,
     to_pixels,
     widen,
@@ -67,7 +68,7 @@ def blur(
     before, after = halves(op.Constant(value_ints=pads))
     explicit = one_if(padding, "NOTSET")
     same = (1 - explicit) * op.Max(kernel - 1 - op.Mod(sizes - 1, step), 0)
-    counts = (sizes + explicit * (before + after) + same - kernel) / step + 1
+    counts = slide(sizes + explicit * (before + after) + same, kernel, step)
     before = explicit * before + (same + one_if(padding, "SAME_LOWER")) / 2
     tap_ends = op.CumSum(kernel, 0)
     for i in range(op.Size(kernel)):
@@ -92,7 +93,7 @@ def dense_max(x, channels, sizes, max_kernel_shape: Sequence[int], max_pads: Seq
     """Padding reads the nearest pixel, which is in the same window."""
     window = op.Constant(value_ints=max_kernel_shape)
     before, after = halves(op.Constant(value_ints=max_pads))
-    counts = sizes + before + after - window + 1
+    counts = slide(sizes + before + after, window, 1)
     for i in range(op.Size(window)):
         lines = along_axis(x, sizes, channels, op.Reshape(i, [1]))
         starts = op.Range(0, op.Gather(counts, i), 1) - op.Gather(before, i)

@@ -91,6 +91,13 @@ def checked_zero(x, expected):
 
 
 @script(default_opset=op)
+def slide(padded, windows, strides):
+    """How many windows fit on each axis. The run fails if none does."""
+    spare = padded - windows
+    return spare / strides + 1 + op.Gather([0], op.Max(op.Neg(spare), 0))
+
+
+@script(default_opset=op)
 def to_pixels(x, batch, channels, sizes, channels_last: int):
     """From either layout to `[N, pixels, C]`. The run fails if `x` has another shape."""
     expected = image_shape(batch, channels, sizes, channels_last=channels_last)
@@ -115,7 +122,7 @@ def from_pixels(pixels, channels, sizes, channels_last: int):
 @script(default_opset=op)
 def or_default(vector, default, channels):
     """An optional `[C]` input, widened, or `default` for each channel."""
-    given = widen(vector)
+    given = op.Reshape(widen(vector), op.Add(checked_zero(vector, channels), [-1]))
     missing = channels * op.Cast(op.Equal(op.Size(given), 0), to=TensorProto.INT64)
     return op.Reshape(op.Concat(given, op.Expand(widen(default), missing), axis=0), channels)
 

@@ -6,7 +6,15 @@ from onnxscript import opset19 as op
 from onnxscript import script
 
 from onnxshift.opset.bodies.blur_pool import blur
-from onnxshift.opset.bodies.common import activate, from_pixels, halves, or_default, widen
+from onnxshift.opset.bodies.common import (
+    activate,
+    checked_zero,
+    from_pixels,
+    halves,
+    or_default,
+    slide,
+    widen,
+)
 
 
 @script(default_opset=op)
@@ -27,8 +35,9 @@ def ConvBlurPool(
 ):
     """A 3x3 convolution at stride 1, an activation, then a blur."""
     filters = op.Shape(W, end=1)
+    filters = filters + checked_zero(W, op.Concat(filters, op.Shape(X, start=1, end=2), [3, 3], axis=0))
     before, after = halves(op.Constant(value_ints=conv_pads))
-    sizes = op.Shape(X, start=2) + before + after - 2
+    sizes = slide(op.Shape(X, start=2) + before + after, 3, 1)
     x = op.Pad(op.Transpose(widen(X), perm=[0, 2, 3, 1]), op.Concat([0], before, [0, 0], after, [0], axis=0))
     matrices = op.Reshape(op.Transpose(widen(W), perm=[2, 3, 1, 0]), op.Concat([9], [-1], filters, axis=0))
     sums = or_default(B, 0.0, filters)

@@ -16,6 +16,7 @@ from onnxshift.opset.bodies.common import (
     is_present,
     or_default,
     product,
+    slide,
     split_image,
     steps_of,
     to_pixels,
@@ -25,7 +26,7 @@ from onnxshift.opset.bodies.common import (
 
 @script(default_opset=op)
 def sample(rows, first_rows, points, gains, sizes, steps):
-    """Interpolates at `[rank, count]` points, to `[count, C / offset_group]`. The last of `rows` is zero."""
+    """Interpolates at `[rank, count]` points, to `[count, 1, C / offset_group]`. The last of `rows` is zero."""
     limits = column(sizes)
     # A point outside, or NaN, is parked where both of its corners are outside.
     points = op.Where(op.And(points > -1.0, points < widen(limits)), points, widen(limits))
@@ -36,8 +37,8 @@ def sample(rows, first_rows, points, gains, sizes, steps):
     inside = op.And(corners >= 0, corners < column(limits))
     terms = op.Where(inside, corners * column(column(steps)), -(2**48))
     index = op.Max(op.ReduceSum(terms, [0], keepdims=0) + first_rows, -1)
-    blend = op.Unsqueeze(op.ReduceProd(weights, [0], keepdims=0) * gains, [2])
-    return op.ReduceSum(op.Gather(rows, index) * blend, [0], keepdims=0)
+    blend = column(op.Transpose(op.ReduceProd(weights, [0], keepdims=0) * gains))
+    return op.MatMul(blend, op.Gather(rows, op.Transpose(index)))
 
 
 @script(default_opset=op)
@@ -72,7 +73,7 @@ def DeformConv(
     step = op.Constant(value_ints=strides)
     dilation = op.Constant(value_ints=dilations)
     before, after = halves(op.Constant(value_ints=pads))
-    counts = (sizes + before + after - dilation * (kernel - 1) - 1) / step + 1
+    counts = slide(sizes + before + after, dilation * (kernel - 1) + 1, step)
 
     # `axes` is the order of the offset's axes, and its own inverse.
     axes = op.Range(0, op.Squeeze(rank), 1)

@@ -1,6 +1,7 @@
 """Blurs as MaxPool, Pad and a depthwise Conv. ONNX Runtime has no Conv in float64, so that keeps its body."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -84,12 +85,12 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, o
         return x, {"pads": pads}
     # Runtimes do not repeat a reflection, and several cannot wrap.
     for axis, size in enumerate(sizes):
-        ends = slice(axis, None, rank)
+        sides = slice(axis, None, rank)
         if spec.border == "wrap" or (
-            spec.border == "reflect" and size is not None and max(grown[ends]) >= size
+            spec.border == "reflect" and size is not None and max(grown[sides]) >= size
         ):
-            x = _gather(out, x, axis, size, *map(np.array, grown[ends]))
-            grown[ends] = [0, 0]
+            x = _gather(out, x, axis, size, *map(np.array, grown[sides]))
+            grown[sides] = [0, 0]
     if any(grown):
         mode = "constant" if spec.border == "zero" else spec.border
         x = out.op("Pad", x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]], mode=mode)
@@ -123,8 +124,8 @@ def _gather(
     x: ir.Value,
     axis: int,
     size: int | None,
-    before: ir.Value | np.ndarray,
-    after: ir.Value | np.ndarray,
+    before: Any,
+    after: Any,
 ) -> ir.Value:
     """Pads one axis by reading the pixels that the border names. An axis of dynamic size wraps."""
     if size is not None:

@@ -1,0 +1,143 @@
+"""An older model means the same once its opset is raised. The oracle is the runtime on the original."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper, parser
+
+from onnxshift import OnnxShiftError, opset
+from onnxshift.opset._upgrade import _CHANGES
+from tests.forms import session
+
+X = np.random.default_rng(0).standard_normal((2, 4, 7, 6), np.float32)
+_BLUR = "blurred = ai.onnxshift.BlurPool <kernel_shape = [3, 3]> (x)"
+_EMPTY = "none = Constant <value = float[0] {}> ()"
+_SIZES = "sizes = Constant <value = int64[4] {2, 4, 9, 13}> ()"
+
+_GRAPHS = [
+    *(
+        (11, f"y = {op} {axis} (x)")
+        for op in ("Softmax", "LogSoftmax", "Hardmax")
+        for axis in ("", "<axis = -2>")
+    ),
+    (12, "y = Softmax <axis = 3> (x)"),
+    (11, "y = Dropout <ratio = 0.3> (x)"),
+    (11, "u = Unsqueeze <axes = [0, -1]> (x) y = Squeeze <axes = [0]> (u)"),
+    (11, "u = Unsqueeze <axes = [2]> (x) y = Squeeze (u)"),
+    (11, "a, y = Split <axis = 1, split = [1, 3]> (x)"),
+    (11, "a, y = Split <axis = 1> (x)"),
+    (13, "a, b, y = Split <axis = 3> (x)"),
+    (13, "parts = Constant <value_ints = [5, 2]> () a, y = Split <axis = 2> (x, parts)"),
+    (11, "y = ReduceSum <axes = [1, -1], keepdims = 0> (x)"),
+    (11, "y = ReduceMean (x)"),
+    *(
+        (17, f"a = Abs (x) y = Reduce{kind} <axes = [2]> (a)")
+        for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+    ),
+    (11, f'{_EMPTY} {_SIZES} y = Resize <mode = "linear"> (x, none, none, sizes)'),
+    (
+        11,
+        f'{_EMPTY} {_SIZES} y = Resize <coordinate_transformation_mode = "tf_half_pixel_for_nn"> (x, none, none, sizes)',
+    ),
+    (11, f"{_EMPTY} scales = Constant <value = float[4] {{1, 1, 2, 1.5}}> () y = Resize (x, none, scales)"),
+    (11, "v = Constant <value = float[4] {1, 2, 3, 4}> () y = BatchNormalization (x, v, v, v, v)"),
+    (
+        11,
+        "boxes = Constant <value = float[1, 4] {0.5, 1, 4, 5}> () images = Constant <value = int64[1] {1}> ()"
+        " y = RoiAlign <output_height = 2, output_width = 3> (x, boxes, images)",
+    ),
+    *(
+        (11, f"y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], {more}> (x)")
+        for more in (
+            "ceil_mode = 1",
+            "count_include_pad = 1, pads = [1, 1, 1, 1]",
+            "ceil_mode = 1, count_include_pad = 1",
+            "ceil_mode = 1, count_include_pad = 1, pads = [1, 1, 1, 1]",
+        )
+    ),
+    *(
+        (
+            16,
+            f"g = Transpose <perm = [1, 2, 3, 0]> (x) h = Transpose <perm = [1, 0, 2, 3]> (x) y = GridSample {mode} (h, g)",
+        )
+        for mode in ("", '<mode = "bilinear">', '<mode = "bicubic">', '<mode = "nearest">')
+    ),
+    *((17, f"g = Transpose <perm = [1, 2, 3, 0]> (x) y = DFT {axis} (g)") for axis in ("", "<axis = 2>")),
+    (
+        11,
+        "flag = Constant <value = bool {1}> () y = If (flag) <"
+        " then_branch = a () => (float[] t) { t = Softmax (x) }, else_branch = b () => (float[] e) { e = Neg (x) }>",
+    ),
+]
+
+
+def parse(version, nodes, functions=""):
+    header = f'<ir_version: 8, opset_import: ["": {version}, "local": 1]>'
+    return parser.parse_model(f"{header} g (float[N,4,H,W] x) => (float[] y) {{ {nodes} }} {functions}")
+
+
+def assert_same_when_raised(model, target):
+    editable = ir.from_proto(model)
+    opset.raise_opset(editable, target)
+    raised = ir.to_proto(editable)
+    assert raised.opset_import[0].version == target
+    expected = session(model).run(None, {"x": X})[0]
+    raised.graph.output[0].type.CopyFrom(helper.make_tensor_type_proto(1, [None] * expected.ndim))
+    onnx.checker.check_model(raised, full_check=True)
+    np.testing.assert_allclose(session(raised).run(None, {"x": X})[0], expected, atol=1e-5, strict=True)
+    return raised
+
+
+@pytest.mark.parametrize(("version", "nodes"), _GRAPHS)
+def test_meaning_survives(version, nodes):
+    for target in (16, 19, 20):
+        if target > version:
+            assert_same_when_raised(parse(version, nodes), target)
+
+
+def test_every_adapted_op_is_tried():
+    tried = {node.op_type for version, nodes in _GRAPHS for node in parse(version, nodes).graph.node}
+    assert {op_type for _, op_types, _ in _CHANGES for op_type in op_types} <= tried
+
+
+@pytest.mark.parametrize(("axes", "kept"), [("[1]", ["Mean"]), ("@over", [])])
+def test_local_functions(axes, kept):
+    function = f"""<domain: "local", opset_import: ["": 12]>
+        Mean <over> (p) => (q) {{ s = Softmax (p) q = ReduceMean <axes: ints = {axes}> (s) }}"""
+    raised = assert_same_when_raised(parse(12, "y = local.Mean <over = [2]> (x)", function), 19)
+    assert [function.name for function in raised.functions] == kept
+
+
+def test_all_else_survives(tmp_path):
+    model = parse(11, f"{_BLUR} s = Softmax (blurred) t = Mul (s, w) y = other.Op (t)")
+    model.ir_version, model.doc_string, model.model_version = 3, "about", 7
+    model.opset_import.append(helper.make_opsetid("other", 5))
+    helper.set_model_props(model, {"labels": "cat,dog"})
+    model.graph.node[1].name = "softmax"
+    weight = np.arange(2000, dtype=np.float32).reshape(-1, 1, 1, 1, 1)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    model.graph.input.append(helper.make_tensor_value_info("w", 1, weight.shape))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+
+    result = opset.attach(tmp_path / "model.onnx")
+    assert (result.ir_version, result.doc_string, result.model_version) == (9, "about", 7)
+    assert result.metadata_props == model.metadata_props
+    imports = {entry.domain: entry.version for entry in result.opset_import}
+    assert imports == {"": 19, "local": 1, "other": 5, "ai.onnxshift": 1}
+    assert "softmax" in [node.name for node in result.graph.node]
+    # IR version 3 took `w` as a constant. As an input of version 9 it could be overridden.
+    assert list(result.graph.input) == [model.graph.input[0]]
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(result.graph.initializer[0]), weight)
+
+
+@pytest.mark.parametrize(
+    ("version", "nodes", "message"),
+    [
+        (10, "y = Relu (x)", "has opset 10: export it at opset 11 or later"),
+        (11, "y, m, v, a, b = BatchNormalization (x, x, x, x, x)", "training mode"),
+    ],
+)
+def test_refusals(version, nodes, message):
+    with pytest.raises(OnnxShiftError, match=message):
+        opset.attach(parse(version, f"{_BLUR} {nodes}"))
