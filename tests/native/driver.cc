@@ -16,7 +16,7 @@ Array answer(const std::vector<Op>& ops, const Job& job, bool fail_allocations) 
   for (int64_t failing = 0; fail_allocations; ++failing) {
     // A new kernel, since the first run packs weights.
     const std::unique_ptr<Kernel> kernel = op.make_kernel(job.lookup());
-    if (!run_out_of_memory(op, *kernel, job, {}, failing)) break;
+    if (!run_out_of_memory(op, *kernel, job, failing)) break;
     require_same(job, result, run(op, *kernel, job, {}));
   }
   return result;

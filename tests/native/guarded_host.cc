@@ -11,25 +11,50 @@ namespace onnxshift::testing {
 namespace {
 
 constexpr int kLeastOrder = 12, kMostOrder = 30;
-constexpr size_t kPage = size_t{1} << kLeastOrder;
+constexpr size_t kPage = size_t{1} << kLeastOrder, kMostSpare = 16;
 
-// Mapping pages takes longer than a small case, so they are kept. A list for each thread adds no
-// synchronization that could hide a race from ThreadSanitizer.
-thread_local std::vector<char*> spare_pages[kMostOrder + 1];
+// Maps 2^order bytes between two guard pages. That takes longer than a small case, so some are kept for
+// reuse.
+class PagePool {
+ public:
+  ~PagePool() {
+    for (int order = kLeastOrder; order <= kMostOrder; ++order) {
+      for (char* pages : spare_[order]) unmap(pages, order);
+    }
+  }
 
-char* take_pages(int order) {
-  if (!spare_pages[order].empty()) {
-    char* pages = spare_pages[order].back();
-    spare_pages[order].pop_back();
+  char* take(int order) {
+    if (!spare_[order].empty()) {
+      char* pages = spare_[order].back();
+      spare_[order].pop_back();
+      return pages;
+    }
+    const size_t span = size_t{1} << order;
+    void* mapped = mmap(nullptr, span + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char* pages = static_cast<char*>(mapped) + kPage;
+    if (mapped == MAP_FAILED || mprotect(pages, span, PROT_READ | PROT_WRITE))
+      fault("could not map a buffer");
+    ASAN_POISON_MEMORY_REGION(pages, span);
     return pages;
   }
-  const size_t span = size_t{1} << order;
-  void* mapped = mmap(nullptr, span + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  char* pages = static_cast<char*>(mapped) + kPage;
-  if (mapped == MAP_FAILED || mprotect(pages, span, PROT_READ | PROT_WRITE)) fault("could not map a buffer");
-  ASAN_POISON_MEMORY_REGION(pages, span);
-  return pages;
-}
+
+  void give(char* pages, int order) {
+    if (spare_[order].size() == kMostSpare) return unmap(pages, order);
+    ASAN_POISON_MEMORY_REGION(pages, size_t{1} << order);
+    spare_[order].push_back(pages);
+  }
+
+ private:
+  static void unmap(char* pages, int order) {
+    ASAN_UNPOISON_MEMORY_REGION(pages, size_t{1} << order);
+    munmap(pages - kPage, (size_t{1} << order) + 2 * kPage);
+  }
+
+  std::vector<char*> spare_[kMostOrder + 1];
+};
+
+// One for each thread adds no synchronization that could hide a race from ThreadSanitizer.
+thread_local PagePool pool;
 
 }  // namespace
 
@@ -37,7 +62,7 @@ void* GuardedHost::place(size_t bytes, size_t alignment, bool input) {
   if (bytes > size_t{1} << kMostOrder) throw std::bad_alloc();
   int order = kLeastOrder;
   while (size_t{1} << order < bytes) ++order;
-  char* pages = take_pages(order);
+  char* pages = pool.take(order);
   char* data = conditions_.reversed ? pages : pages + (size_t{1} << order) - round_up(bytes, alignment);
   ASAN_UNPOISON_MEMORY_REGION(data, bytes);
   const std::lock_guard lock(mutex_);
@@ -45,15 +70,10 @@ void* GuardedHost::place(size_t bytes, size_t alignment, bool input) {
   return data;
 }
 
-void GuardedHost::recycle(const Buffer& buffer) {
-  ASAN_POISON_MEMORY_REGION(buffer.pages, size_t{1} << buffer.order);
-  spare_pages[buffer.order].push_back(buffer.pages);
-}
-
 GuardedHost::~GuardedHost() {
   for (const auto& [data, buffer] : buffers_) {
     if (!buffer.input && data != output) fault("the kernel leaked scratch");
-    recycle(buffer);
+    pool.give(buffer.pages, buffer.order);
   }
 }
 
@@ -78,7 +98,7 @@ void GuardedHost::release(void* scratch) noexcept {
   const std::lock_guard lock(mutex_);
   const auto found = buffers_.find(scratch);
   if (found == buffers_.end()) fault("the kernel released memory that it does not hold");
-  recycle(found->second);
+  pool.give(found->second.pages, found->second.order);
   buffers_.erase(found);
 }
 

@@ -27,7 +27,6 @@ class GuardedHost : public Host {
     bool input;
   };
   void* place(size_t bytes, size_t alignment, bool input);
-  static void recycle(const Buffer& buffer);
 
   const Conditions conditions_;
   std::mutex mutex_;

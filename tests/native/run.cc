@@ -42,12 +42,10 @@ Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& condit
   return {host->output_shape, host->download(host->output, bytes)};
 }
 
-bool run_out_of_memory(const Op& op, Kernel& kernel, const Job& job, Conditions conditions,
-                       int64_t failing_allocation) {
-  conditions.failing_allocation = failing_allocation;
+bool run_out_of_memory(const Op& op, Kernel& kernel, const Job& job, int64_t failing_allocation) {
   Array result;
   try {
-    result = run(op, kernel, job, conditions);
+    result = run(op, kernel, job, {1, false, failing_allocation});
   } catch (const std::bad_alloc&) {
     return true;
   }

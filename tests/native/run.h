@@ -12,8 +12,7 @@ Op find_op(const std::vector<Op>& ops, const std::string& name);
 Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& conditions);
 
 // Whether the run reached its failing allocation. If it did, it must have thrown.
-bool run_out_of_memory(const Op& op, Kernel& kernel, const Job& job, Conditions conditions,
-                       int64_t failing_allocation);
+bool run_out_of_memory(const Op& op, Kernel& kernel, const Job& job, int64_t failing_allocation);
 
 // Runs forwards, and then reversed on `threads` threads. The two must agree in every bit, but for a NaN's.
 Array run_twice(const Op& op, Kernel& kernel, const Job& job, int threads);

@@ -1,0 +1,354 @@
+#include "draw.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+namespace onnxshift::testing {
+namespace {
+
+constexpr double kMostElements = 2e5;
+using Values = std::vector<double>;
+using Images = std::function<void(Job&)>;  // draws the inputs that differ between runs
+
+// Thrown where the choices add up to an input too large for a quick case.
+struct TooLarge {};
+
+class Drawer {
+ public:
+  Drawer(std::string_view bytes, const std::vector<Op>& ops) : bytes_(bytes) {
+    const Op& op = ops[between(0, ops.size() - 1)];
+    session_ = ops.back().domain == std::string(kSessionDomain) && one_in(3);
+    job_.op = op.name;
+    job_.dtype = pick({DType::kFloat32, DType::kFloat32, DType::kFloat16, DType::kFloat64});
+    job_.inputs.resize(op.inputs);
+    constant_ = !one_in(4);
+    exact_ = one_in(3);
+    noise_.seed(between(1, 256));
+  }
+
+  std::vector<Job> jobs(int count) {
+    const bool spoiled = one_in(6);
+    const Images images = job_.op == "DeformConv"                     ? deform_conv()
+                          : job_.op.find("Conv") != std::string::npos ? conv()
+                          : job_.op.find("RoI") != std::string::npos  ? roi_pool()
+                                                                      : blur_pool();
+    const bool bad_attribute = spoiled && one_in(2);
+    if (bad_attribute) spoil_attribute();
+    std::vector<Job> drawn(count, job_);
+    for (Job& job : drawn) images(job);
+    if (spoiled && !bad_attribute) spoil_input(drawn.front());
+    return drawn;
+  }
+
+ private:
+  int64_t between(int64_t low, int64_t high) {
+    const uint8_t byte = used_ < bytes_.size() ? bytes_[used_++] : filler_() >> 8;
+    return low + byte % (high - low + 1);
+  }
+  bool one_in(int odds) { return between(1, odds) == odds; }
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[between(0, choices.size() - 1)];
+  }
+  // Mostly up to `usual`, and now and then up to `most`.
+  int64_t size(int64_t low, int64_t usual, int64_t most) { return between(low, one_in(10) ? most : usual); }
+  Shape sizes(int count, int64_t low, int64_t usual, int64_t most) {
+    Shape values(count, size(low, usual, most));
+    if (one_in(2)) std::generate(values.begin(), values.end(), [&] { return size(low, usual, most); });
+    return values;
+  }
+  int64_t batch() { return one_in(24) ? 0 : pick({1, 1, 1, 2, 2, 3}); }
+  Shape image_sizes(int rank) {
+    Shape values;
+    for (int a = 1; a < rank; ++a) values.push_back(rank == 2 ? size(1, 12, 70) : size(1, 4, 9));
+    values.push_back(size(1, 36 / rank, 250 / rank));
+    return values;
+  }
+  static Shape dims(int64_t batch, int64_t channels, Shape spatial, bool last) {
+    spatial.insert(last ? spatial.end() : spatial.begin(), channels);
+    spatial.insert(spatial.begin(), batch);
+    return spatial;
+  }
+  void set(const char* name, Attributes::Value value) { job_.attributes[name] = std::move(value); }
+  int64_t flag(const char* name, bool value) { return set(name, int64_t{value}), value; }
+  void word(const char* name, std::initializer_list<const char*> choices) {
+    set(name, std::string(pick(choices)));
+  }
+  int64_t block(const char* name) {
+    const int64_t value = session_ ? pick({1, 8, 16, 8, 16, 4, 3, 32}) : 1;
+    if (session_) set(name, value);
+    return value;
+  }
+
+  // Uniform within `range` of zero. In an exact job, every value is a multiple of 1/8, so that positions hit
+  // pixels and bounds, and no rounding can change which pixel is read.
+  Values random(const Shape& shape, double range, bool snap = false) {
+    double count = 1;
+    for (int64_t extent : shape) count *= extent;
+    if (count > kMostElements) throw TooLarge();
+    Values values(count);
+    for (double& value : values) {
+      value = range * (noise_() * 0x1p-30 - 1);
+      if (snap && exact_) value = std::rint(value * 8) / 8;
+    }
+    return values;
+  }
+  void sprinkle(Values& values, std::initializer_list<double> specials) {
+    for (int64_t left = one_in(3) ? between(1, 12) : 0; left > 0 && !values.empty(); --left) {
+      values[pick<size_t>({noise_() % values.size(), noise_() % values.size(), 0, values.size() - 1})] =
+          pick(specials);
+    }
+  }
+  Array array(const Shape& shape, const Values& values, bool constant = false) {
+    Array result{shape, std::string(values.size() * size_of(job_.dtype), 0), constant};
+    with_stored_type(job_.dtype, [&](auto stored) {
+      for (size_t index = 0; index < values.size(); ++index) {
+        if constexpr (std::is_same_v<decltype(stored), Half>) {
+          stored = to_half(values[index]);
+        } else {
+          stored = values[index];
+        }
+        std::memcpy(&result.bytes[index * sizeof stored], &stored, sizeof stored);
+      }
+    });
+    return result;
+  }
+  Array pixels(const Shape& shape) {
+    Values values = random(shape, 2);
+    if (exact_) sprinkle(values, {NAN, INFINITY, -INFINITY, 0});
+    return array(shape, values);
+  }
+  void sprinkle_wild(Values& values) {
+    sprinkle(values,
+             {NAN, INFINITY, -INFINITY, 1e30, -1e30, 0x1p31, -0x1p31, 0x1p32, 0x1p30, 65504, -300, 1, -1});
+    if (!exact_) sprinkle(values, {1e-40, -1e-40, -1e-9, 1 - 1e-7, 3e38});
+  }
+  Array offsets(const Shape& shape) {
+    Values values = random(shape, pick({3.0, 0.5, 0.0, 20.0}), true);
+    sprinkle_wild(values);
+    return array(shape, values);
+  }
+  // Constant weights are the same in every job.
+  std::function<Array()> weights(const Shape& shape, double range, bool present = true) {
+    if (!present) return [] { return Array(); };
+    const Array fixed = array(shape, random(shape, range), true);
+    return [=] { return constant_ ? fixed : array(shape, random(shape, range)); };
+  }
+
+  void activation() {
+    word("activation", {"none", "relu", "leaky_relu", "clip"});
+    set("alpha", pick({-0.5f, 0.1f, 0.0f, 1.5f}));
+    set("beta", pick({0.75f, 6.0f, -1.0f}));
+  }
+
+  void filter(int rank) {
+    const Shape kernel = sizes(rank, 1, 5, rank == 3 ? 7 : pick({7, 9, 64}));
+    set("kernel_shape", kernel);
+    word("border", {"reflect", "edge", "zero", "wrap"});
+    if (one_in(2)) set("strides", sizes(rank, 1, 3, 40));
+    if (one_in(2)) set("pads", sizes(2 * rank, -2, 4, 30));
+    if (one_in(4)) word("auto_pad", {"SAME_UPPER", "SAME_LOWER"});
+    if (one_in(2)) return;
+    std::vector<float> taps;
+    for (int64_t count : kernel) {
+      for (double tap : random({count}, 1 / std::sqrt(count), true)) taps.push_back(tap);
+    }
+    set("taps", taps);
+  }
+
+  Images blur_pool() {
+    const int rank = pick({2, 2, 1, 3});
+    const bool last = flag("channels_last", one_in(3));
+    const int64_t multiple = block("session_block"), channels = round_up(size(1, 20, 150), multiple);
+    filter(rank);
+    activation();
+    if (job_.op == "MaxBlurPool" && !one_in(3)) {
+      const Shape window = sizes(rank, 1, 3, 9);
+      Shape pads;
+      for (int a = 0; a < 2 * rank; ++a) pads.push_back(between(0, window[a % rank] - 1));
+      set("max_kernel_shape", window);
+      set("max_pads", pads);
+    }
+    const auto scale = weights({channels}, 1.5, one_in(2)), bias = weights({channels}, 1, one_in(2));
+    return [=](Job& job) {
+      const int64_t images = batch();
+      job.inputs = {pixels(dims(images, channels, image_sizes(rank), last)), scale(), bias()};
+    };
+  }
+
+  Images conv() {
+    const bool alone = job_.op == "Conv3x3";
+    if (alone && !one_in(16)) job_.dtype = DType::kFloat32;
+    const int64_t x_block = block("session_x_block"), channels = round_up(size(1, 36, 150), x_block);
+    const int64_t y_block = block("session_y_block"), filters = round_up(size(1, 36, 150), y_block);
+    const Shape pads = one_in(2) ? sizes(4, 0, 2, 9) : Shape(4, 1);
+    set("conv_pads", pads);
+    activation();
+    if (!alone) filter(2);
+    const auto w = weights({filters, channels, 3, 3}, 0.5 / std::sqrt(channels));
+    const auto bias = weights({filters}, 1, one_in(2));
+    return [=](Job& job) {
+      const int64_t images = batch();
+      Shape spatial = image_sizes(2);
+      job.inputs = {pixels(dims(images, channels, spatial, false)), w(), bias()};
+      for (int a = 0; a < 2; ++a) spatial[a] = std::max<int64_t>(spatial[a] + pads[a] + pads[2 + a] - 2, 1);
+      if (alone) job.inputs.push_back(one_in(2) ? pixels(dims(images, filters, spatial, false)) : Array());
+    };
+  }
+
+  int64_t divisor(int64_t count) {
+    int64_t value = one_in(3) ? count : between(1, count);
+    while (count % value) --value;
+    return value;
+  }
+
+  Images deform_conv() {
+    const int rank = pick({2, 2, 2, 1, 3});
+    const bool last = flag("channels_last", one_in(3));
+    const bool logits = session_ && flag("session_mask_in_offset", one_in(2));
+    const int64_t x_block = block("session_x_block"), channels = round_up(size(1, 24, 160), x_block);
+    const int64_t group = one_in(2) ? 1 : divisor(channels), fields = one_in(2) ? 1 : divisor(channels);
+    const int64_t y_block = block("session_y_block"), offset_block = block("session_offset_block");
+    int64_t filters = group * (group > 4 ? size(1, pick({1, 3}), 17) : size(1, 36, 150));
+    while (filters % y_block) filters += group;
+    const Shape kernel = sizes(rank, 1, 3,
+                               rank == 1   ? 64
+                               : rank == 2 ? 7
+                                           : 4),
+                pads = sizes(2 * rank, 0, 2, 9);
+    const Shape strides = sizes(rank, 1, 2, 9), dilations = sizes(rank, 1, pick({1, 2}), 5);
+    set("group", group), set("offset_group", fields);
+    set("pads", pads), set("strides", strides), set("dilations", dilations);
+    if (one_in(3)) set("offset_scale", pick({2.0f, -0.5f, 0.0f, exact_ ? 1.5f : 0.7f}));
+    word("offset_order", {"yx", "xy"});
+    activation();
+    const int64_t taps = checked_product(kernel);
+    const auto w =
+        weights(dims(filters, channels / group, kernel, false), 1.5 / std::sqrt(taps * channels / group));
+    const auto bias = weights({filters}, 1, one_in(2));
+    return [=](Job& job) {
+      const int64_t images = batch();
+      Shape spatial = image_sizes(rank), counts;
+      for (int a = 0; a < rank; ++a) {
+        const int64_t least = dilations[a] * (kernel[a] - 1) + 1 - pads[a] - pads[rank + a];
+        spatial[a] = std::max(spatial[a], least);
+        counts.push_back((spatial[a] - least) / strides[a] + 1);
+      }
+      const int64_t depth = round_up(fields * taps * (rank + logits), offset_block);
+      job.inputs = {pixels(dims(images, channels, spatial, last)),
+                    w(),
+                    offsets(dims(images, depth, counts, last)),
+                    bias(),
+                    {}};
+      if (logits || one_in(3)) return;
+      const Shape shape = dims(images, fields * taps, counts, last);
+      Values mask = random(shape, 1.25);
+      sprinkle(mask, {NAN, 0});
+      job.inputs[4] = array(shape, mask);
+    };
+  }
+
+  Images roi_pool() {
+    const bool sensitive = job_.op == "DeformPSRoIPool";
+    const Shape pooled = sizes(2, 1, 4, 12);
+    const Shape groups = !sensitive ? Shape{1, 1} : one_in(2) ? pooled : sizes(2, 1, 2, 5);
+    const float scale = pick({1.0f, 0.25f, 0.3f, 4.0f});
+    set("pooled_shape", pooled), set("spatial_scale", scale);
+    set("sampling_ratio", one_in(2) ? sensitive : size(1, 4, 64));
+    if (sensitive) set("group_shape", groups);
+    if (one_in(2)) set("offset_scale", pick({0.25f, -1.0f, 0.0f, 0.01f}));
+    return [=](Job& job) {
+      const int64_t images = batch(), boxes = size(0, 6, 60), channels = size(1, sensitive ? 10 : 36, 255);
+      const Shape spatial = image_sizes(2);
+      Values rois = random({boxes, 5}, 0.7);
+      for (size_t index = 0; index < rois.size(); ++index) {
+        const int field = index % 5;
+        rois[index] = (rois[index] + 0.5) * (field == 0 ? images : spatial[field % 2] / scale);
+        if (exact_) rois[index] = std::rint(2 * rois[index]) / 2;
+        if (field > 2 && rois[index] < rois[index - 2] && noise_() % 8)
+          std::swap(rois[index], rois[index - 2]);
+      }
+      sprinkle_wild(rois);
+      sprinkle(rois, {0, -2000, 900, 0x1p22, -0x1p20, 0x1p63});
+      job.inputs = {pixels(dims(images, channels * groups[0] * groups[1], spatial, false)),
+                    array({boxes, 5}, rois),
+                    {}};
+      const int64_t classes = sensitive ? divisor(channels) : 1;
+      if (one_in(4)) return;
+      job.inputs[2] =
+          offsets(dims(boxes, 2 * classes, sensitive && one_in(2) ? sizes(2, 1, 4, 9) : pooled, false));
+    };
+  }
+
+  int64_t wild_integer() {
+    return pick<int64_t>({0,
+                          -1,
+                          1,
+                          2,
+                          3,
+                          63,
+                          64,
+                          65,
+                          1024,
+                          1025,
+                          4096,
+                          4097,
+                          -4096,
+                          -4097,
+                          INT32_MAX,
+                          INT32_MIN,
+                          int64_t{1} << 32,
+                          (int64_t{1} << 32) + 1,
+                          INT64_MAX,
+                          INT64_MIN});
+  }
+
+  void spoil_attribute() {
+    const auto entry = std::next(job_.attributes.begin(), between(0, job_.attributes.size() - 1));
+    Attributes::Value& value = entry->second;
+    if (one_in(8)) return void(job_.attributes.erase(entry));
+    if (one_in(8))
+      value = pick<Attributes::Value>({int64_t{1}, 1.0f, std::string("x"), Shape{1}, std::vector{1.0f}});
+    if (auto* integer = std::get_if<int64_t>(&value)) *integer = wild_integer();
+    if (auto* real = std::get_if<float>(&value)) *real = pick({0.0f, -1.0f, NAN, INFINITY, -INFINITY});
+    if (auto* text = std::get_if<std::string>(&value)) text->pop_back();
+    if (auto* reals = std::get_if<std::vector<float>>(&value)) reals->resize(between(0, 9), 0.5f);
+    if (auto* list = std::get_if<Shape>(&value)) {
+      if (one_in(4)) return list->resize(between(0, 7), 1);
+      const int64_t place = between(0, list->size() - 1);
+      (*list)[place] = wild_integer();
+    }
+  }
+
+  // A host changes neither a constant nor an input's type.
+  void spoil_input(Job& job) {
+    Array& input = job.inputs[between(0, job.inputs.size() - 1)];
+    if (input.constant) return;
+    Shape shape = input.shape;
+    int64_t& extent = shape[between(0, shape.size() - 1)];
+    extent = pick<int64_t>({extent + 1, std::max<int64_t>(extent - 1, 0), 0, 1, 2 * extent, 65});
+    if (one_in(4)) shape.resize(between(0, 6), 1);
+    input = array(shape, random(shape, 0.25, true));
+  }
+
+  std::string_view bytes_;
+  size_t used_ = 0;
+  std::minstd_rand filler_, noise_;
+  Job job_;
+  bool session_;  // whether to set the attributes of CPU sessions
+  bool constant_, exact_;
+};
+
+}  // namespace
+
+std::vector<Job> draw_jobs(std::string_view bytes, const std::vector<Op>& ops, int count) {
+  try {
+    return Drawer(bytes, ops).jobs(count);
+  } catch (TooLarge) {
+    return {};
+  }
+}
+
+}  // namespace onnxshift::testing

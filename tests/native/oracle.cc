@@ -1,0 +1,423 @@
+#include "oracle.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "run.h"
+
+namespace onnxshift::testing {
+namespace {
+
+constexpr double kMostSteps = 8e6, kMostElements = 3e5;
+using Point = std::array<int64_t, 3>;
+
+void need(bool condition, Verdict::Kind otherwise = Verdict::kInvalid) {
+  if (!condition) throw otherwise;
+}
+
+int64_t volume(const Point& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
+
+template <class Visit>
+void each_point(const Point& sizes, Visit visit) {
+  int64_t flat = 0;
+  for (Point p{}; p[0] < sizes[0]; ++p[0]) {
+    for (p[1] = 0; p[1] < sizes[1]; ++p[1]) {
+      for (p[2] = 0; p[2] < sizes[2]; ++p[2]) visit(p, flat++);
+    }
+  }
+}
+
+// Channels first. The axes past `rank` have size 1.
+struct Image {
+  int rank;
+  int64_t batch, channels;
+  Point sizes;
+  std::vector<double> data = {};
+
+  // The same batch, with other channels and sizes.
+  Image blank(int64_t new_channels, const Point& new_sizes, double steps_each) const {
+    const double count = double(std::max<int64_t>(batch, 1)) * new_channels * volume(new_sizes);
+    need(count <= kMostElements && count * steps_each <= kMostSteps, Verdict::kTooLarge);
+    return {rank, batch, new_channels, new_sizes,
+            std::vector<double>(batch * new_channels * volume(new_sizes))};
+  }
+  int64_t plane(int64_t n, int64_t c) const { return (n * channels + c) * volume(sizes); }
+  // Zero outside.
+  double at(int64_t n, int64_t c, const Point& p) const {
+    for (int a = 0; a < 3; ++a) {
+      if (p[a] < 0 || p[a] >= sizes[a]) return 0;
+    }
+    return data[plane(n, c) + (p[0] * sizes[1] + p[1]) * sizes[2] + p[2]];
+  }
+  Shape shape(bool last) const {
+    Shape dims(sizes.begin(), sizes.begin() + rank);
+    dims.insert(last ? dims.end() : dims.begin(), channels);
+    dims.insert(dims.begin(), batch);
+    return dims;
+  }
+  // Calls move(index here, index in a tensor that holds its channels in blocks).
+  template <class Move>
+  void each_element(bool last, int64_t block, Move move) const {
+    need(channels % block == 0);
+    if (last) block = channels;
+    const int64_t pixels = volume(sizes);
+    for (int64_t i = 0; i < batch * channels; ++i) {
+      for (int64_t p = 0; p < pixels; ++p) move(i * pixels + p, (i / block * pixels + p) * block + i % block);
+    }
+  }
+};
+
+struct Node {
+  const Job& job;
+
+  template <class T>
+  T get(const char* name, T fallback) const {
+    const auto found = job.attributes.find(name);
+    if (found == job.attributes.end()) return fallback;
+    need(std::holds_alternative<T>(found->second));
+    return std::get<T>(found->second);
+  }
+  int64_t integer(const char* name, int64_t fallback, int64_t low, int64_t high) const {
+    const int64_t value = get(name, fallback);
+    need(low <= value && value <= high);
+    return value;
+  }
+  int64_t block(const char* name) const { return integer(name, 1, 1, 64); }
+  Shape list(const char* name, const Shape& fallback, int64_t low, int64_t high) const {
+    const Shape given = get(name, Shape()), values = given.empty() ? fallback : given;
+    need(values.size() == fallback.size());
+    for (int64_t value : values) need(low <= value && value <= high);
+    return values;
+  }
+  std::string word(const char* name, const std::vector<std::string>& choices) const {
+    const std::string value = get(name, choices[0]);
+    need(std::count(choices.begin(), choices.end(), value));
+    return value;
+  }
+
+  bool has(size_t input) const { return job.inputs[input].shape != Shape{0}; }
+  std::vector<double> values(size_t input, const Shape& shape) const {
+    need(job.inputs[input].shape == shape);
+    return values_of(job.inputs[input], job.dtype);
+  }
+  std::vector<double> per_channel(size_t input, int64_t count, double fallback) const {
+    return has(input) ? values(input, {count}) : std::vector(count, fallback);
+  }
+  Image image(size_t input, bool last, int64_t block = 1) const {
+    const Shape& shape = job.inputs[input].shape;
+    need(shape.size() >= 3 && shape.size() <= 5 && !std::count(shape.begin() + 1, shape.end(), 0));
+    Image image{
+        int(shape.size()) - 2, shape[0], last ? shape.back() : shape[1], {1, 1, 1}, values(input, shape)};
+    std::copy_n(shape.begin() + (last ? 1 : 2), image.rank, image.sizes.begin());
+    const std::vector<double> stored = image.data;
+    image.each_element(last, block, [&](int64_t here, int64_t there) { image.data[here] = stored[there]; });
+    return image;
+  }
+
+  void activate(Image& y) const {
+    const std::string kind = word("activation", {"none", "relu", "leaky_relu", "clip"});
+    const double alpha = get("alpha", 0.0f), beta = get("beta", 0.0f);
+    const bool relu = kind == "relu", leaky = kind == "leaky_relu", clip = kind == "clip";
+    need(leaky ? std::isfinite(alpha) : !clip || !std::isunordered(alpha, beta), Verdict::kUnspecified);
+    for (double& value : y.data) {
+      if (relu && value < 0) value = 0;
+      if (leaky && value < 0) value *= alpha;
+      if (clip && !std::isnan(value)) value = std::min(std::max(value, alpha), beta);
+    }
+  }
+};
+
+Verdict stored(const Image& y, bool last, int64_t block) {
+  Verdict verdict{Verdict::kValues, y.shape(last), y.data};
+  y.each_element(last, block, [&](int64_t here, int64_t there) { verdict.values[there] = y.data[here]; });
+  return verdict;
+}
+
+int64_t windows(int64_t padded, int64_t window, int64_t stride) {
+  need(padded >= window);
+  return (padded - window) / stride + 1;
+}
+
+Image dense_max(const Node& node, const Image& x) {
+  const Shape kernel = node.list("max_kernel_shape", Shape(x.rank, 2), 1, 64);
+  const Shape pads = node.list("max_pads", Shape(2 * x.rank, 0), 0, 63);
+  Point window{1, 1, 1}, sizes = window;
+  for (int a = 0; a < x.rank; ++a) {
+    need(std::max(pads[a], pads[x.rank + a]) < kernel[a]);
+    window[a] = kernel[a];
+    sizes[a] = windows(x.sizes[a] + pads[a] + pads[x.rank + a], kernel[a], 1);
+  }
+  Image y = x.blank(x.channels, sizes, volume(window));
+  std::fill(y.data.begin(), y.data.end(), -INFINITY);
+  each_point(sizes, [&](const Point& o, int64_t flat) {
+    each_point(window, [&](Point p, int64_t) {
+      for (int a = 0; a < x.rank; ++a) {
+        p[a] += o[a] - pads[a];
+        if (p[a] < 0 || p[a] >= x.sizes[a]) return;
+      }
+      for (int64_t c = 0; c < x.batch * x.channels; ++c) {
+        double &best = y.data[y.plane(0, c) + flat], value = x.at(0, c, p);
+        if (value > best || std::isnan(value)) best = value;
+      }
+    });
+  });
+  return y;
+}
+
+Image blur(const Node& node, const Image& x) {
+  const Shape kernel = node.list("kernel_shape", Shape(x.rank, 0), 1, 64);
+  const Shape strides = node.list("strides", Shape(x.rank, 2), 1, 4096);
+  const std::string rule = node.word("border", {"reflect", "edge", "zero", "wrap"});
+  const std::string same = node.word("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER"});
+  Shape pads(2 * x.rank);
+  std::vector<float> binomial;
+  for (int a = 0; a < x.rank; ++a) {
+    pads[a] = (kernel[a] - 1) / 2, pads[x.rank + a] = kernel[a] / 2;
+    std::vector<double> row(kernel[a]);
+    row[0] = 1;
+    for (int64_t n = 1; n < kernel[a]; ++n) {
+      for (int64_t k = n; k >= 0; --k) row[k] = (row[k] + (k ? row[k - 1] : 0)) / 2;
+    }
+    binomial.insert(binomial.end(), row.begin(), row.end());
+  }
+  pads = node.list("pads", pads, -4096, 4096);
+  std::vector<float> taps = node.get("taps", binomial);
+  if (taps.empty()) taps = binomial;
+  need(taps.size() == binomial.size());
+
+  Point window{1, 1, 1}, sizes = window;
+  for (int a = 0; a < x.rank; ++a) {
+    if (same != "NOTSET") {
+      const int64_t total =
+          std::max<int64_t>((x.sizes[a] - 1) / strides[a] * strides[a] + kernel[a] - x.sizes[a], 0);
+      pads[a] = (total + (same == "SAME_LOWER")) / 2, pads[x.rank + a] = total - pads[a];
+    }
+    window[a] = kernel[a];
+    sizes[a] = windows(x.sizes[a] + pads[a] + pads[x.rank + a], kernel[a], strides[a]);
+  }
+  Image y = x.blank(x.channels, sizes, volume(window));
+  const bool edge = rule == "edge", wrap = rule == "wrap", reflect = rule == "reflect";
+  each_point(sizes, [&](const Point& o, int64_t flat) {
+    each_point(window, [&](Point p, int64_t) {
+      double weight = 1;
+      for (int a = 0, first = 0; a < x.rank; first += kernel[a++]) {
+        weight *= taps[first + p[a]];
+        int64_t &i = p[a] += o[a] * strides[a] - pads[a], last = x.sizes[a] - 1;
+        if (edge || (reflect && last == 0)) i = std::clamp<int64_t>(i, 0, last);
+        if (wrap) i = (i + 8192 * x.sizes[a]) % x.sizes[a];
+        if (reflect && last > 0) i = last - std::abs(std::abs(i) % (2 * last) - last);
+      }
+      for (int64_t c = 0; c < x.batch * x.channels; ++c)
+        y.data[y.plane(0, c) + flat] += weight * x.at(0, c, p);
+    });
+  });
+  return y;
+}
+
+Verdict blur_pool(const Node& node) {
+  const bool last = node.integer("channels_last", 0, 0, 1);
+  const int64_t given_block = node.block("session_block"), block = last ? 1 : given_block;
+  const Image x = node.image(0, last, block);
+  const auto scale = node.per_channel(1, x.channels, 1), bias = node.per_channel(2, x.channels, 0);
+  Image y = blur(node, node.job.op == "MaxBlurPool" ? dense_max(node, x) : x);
+  for (size_t i = 0; i < y.data.size(); ++i) {
+    const int64_t c = i / volume(y.sizes) % y.channels;
+    y.data[i] = y.data[i] * scale[c] + bias[c];
+  }
+  node.activate(y);
+  return stored(y, last, block);
+}
+
+// `sample(n, c, tap, output, the output's flat index)` gives what one weight multiplies.
+template <class Sample>
+void convolve(const Image& w, int64_t group, const std::vector<double>& bias, Image& y, Sample sample) {
+  std::vector<double> column(group * w.channels * volume(w.sizes));
+  const int64_t depth = column.size() / group;
+  for (int64_t n = 0; n < y.batch; ++n) {
+    each_point(y.sizes, [&](const Point& o, int64_t flat) {
+      double* next = column.data();
+      for (int64_t c = 0; c < group * w.channels; ++c) {
+        each_point(w.sizes, [&](const Point& t, int64_t) { *next++ = sample(n, c, t, o, flat); });
+      }
+      for (int64_t m = 0; m < y.channels; ++m) {
+        const double* samples = &column[m / (y.channels / group) * depth];
+        double sum = bias[m];
+        for (int64_t k = 0; k < depth; ++k) sum += w.data[m * depth + k] * samples[k];
+        y.data[y.plane(n, m) + flat] = sum;
+      }
+    });
+  }
+}
+
+Verdict conv(const Node& node) {
+  const Image x = node.image(0, false, node.block("session_x_block")), w = node.image(1, false);
+  const Shape pads = node.list("conv_pads", Shape(4, 1), 0, 4096);
+  need(x.rank == 2 && w.batch > 0 && w.shape(false) == Shape{w.batch, x.channels, 3, 3});
+  const Point sizes{windows(x.sizes[0] + pads[0] + pads[2], 3, 1),
+                    windows(x.sizes[1] + pads[1] + pads[3], 3, 1), 1};
+  Image y = x.blank(w.batch, sizes, 9 * x.channels * (1 + 8.0 / w.batch));
+  convolve(w, 1, node.per_channel(2, w.batch, 0), y, [&](int64_t n, int64_t c, Point t, Point o, int64_t) {
+    return x.at(n, c, {o[0] + t[0] - pads[0], o[1] + t[1] - pads[1], 0});
+  });
+  const int64_t block = node.block("session_y_block");
+  if (node.job.op == "ConvBlurPool") {
+    need(!node.integer("channels_last", 0, 0, 1), Verdict::kUnspecified);
+    node.activate(y);
+    return stored(blur(node, y), false, block);
+  }
+  need(node.job.dtype == DType::kFloat32);
+  if (node.has(3)) {
+    const Image addend = node.image(3, false, block);
+    need(addend.shape(false) == y.shape(false));
+    for (size_t i = 0; i < y.data.size(); ++i) y.data[i] += addend.data[i];
+  }
+  node.activate(y);
+  return stored(y, false, block);
+}
+
+Verdict deform_conv(const Node& node) {
+  const bool last = node.integer("channels_last", 0, 0, 1),
+             logits = node.integer("session_mask_in_offset", 0, 0, 1);
+  const bool xy = node.word("offset_order", {"yx", "xy"}) == "xy";
+  const int64_t offset_block = node.block("session_offset_block");
+  const Image x = node.image(0, last, node.block("session_x_block")), w = node.image(1, false);
+  const Image offset = node.image(2, last, offset_block);
+  const int rank = x.rank;
+  const Shape strides = node.list("strides", Shape(rank, 1), 1, 4096);
+  const Shape dilations = node.list("dilations", Shape(rank, 1), 1, 4096);
+  const Shape pads = node.list("pads", Shape(2 * rank, 0), 0, 4096);
+  const int64_t group = node.integer("group", 1, 1, x.channels), taps = volume(w.sizes);
+  const int64_t fields = node.integer("offset_group", 1, 1, x.channels);
+  const double scale = node.get("offset_scale", 1.0f);
+  need(w.rank == rank && w.batch > 0 && w.batch % group == 0 && w.channels * group == x.channels);
+  need(x.channels % fields == 0 && std::isfinite(scale));
+  Point sizes{1, 1, 1};
+  for (int a = 0; a < rank; ++a) {
+    need(w.sizes[a] <= 64);
+    sizes[a] =
+        windows(x.sizes[a] + pads[a] + pads[rank + a], dilations[a] * (w.sizes[a] - 1) + 1, strides[a]);
+  }
+  const auto fits = [&](const Image& field, int64_t channels) {
+    return field.shape(false) == Image{rank, x.batch, channels, sizes}.shape(false);
+  };
+  need(fits(offset, round_up(fields * taps * (rank + logits), offset_block)));
+  const bool masked = !logits && node.has(4);
+  const Image mask = masked ? node.image(4, last) : Image{};
+  need(!masked || fits(mask, fields * taps));
+
+  Image y = x.blank(w.batch, sizes, taps * (w.channels + 40.0 * x.channels / w.batch));
+  const auto sample = [&](int64_t n, int64_t c, const Point& t, const Point& o, int64_t flat) {
+    int64_t tap = c / (x.channels / fields);
+    for (int i = 0; i < rank; ++i) tap = tap * w.sizes[xy ? rank - 1 - i : i] + t[xy ? rank - 1 - i : i];
+    double gain = masked ? mask.data[mask.plane(n, tap) + flat] : 1, p[3] = {}, sum = 0;
+    if (logits) gain = 1 / (1 + std::exp(-offset.data[offset.plane(n, fields * taps * rank + tap) + flat]));
+    for (int a = 0; a < rank; ++a) {
+      const int64_t centre = dilations[a] * (w.sizes[a] - 1) / 2;
+      const double move = offset.data[offset.plane(n, tap * rank + (xy ? rank - 1 - a : a)) + flat];
+      p[a] = o[a] * strides[a] - pads[a] + centre + (t[a] * dilations[a] - centre + move) * scale;
+      if (!(p[a] > -1 && p[a] < x.sizes[a])) return gain * 0;
+    }
+    each_point({2, rank > 1 ? 2 : 1, rank > 2 ? 2 : 1}, [&](Point corner, int64_t) {
+      double weight = 1;
+      for (int a = 0; a < rank; ++a) {
+        const int64_t low = int64_t(p[a]) - (p[a] < 0);
+        weight *= corner[a] ? p[a] - low : 1 - (p[a] - low);
+        corner[a] += low;
+      }
+      sum += weight * x.at(n, c, corner);
+    });
+    return gain * sum;
+  };
+  convolve(w, group, node.per_channel(3, w.batch, 0), y, sample);
+  node.activate(y);
+  return stored(y, last, node.block("session_y_block"));
+}
+
+// This file is compiled without fused multiply-adds, so positions in `Real` round as specified.
+template <class Real>
+Verdict roi_pool(const Node& node) {
+  const bool sensitive = node.job.op == "DeformPSRoIPool";
+  const Image x = node.image(0, false);
+  const Shape pooled = node.list("pooled_shape", {0, 0}, 1, 1024), &given = node.job.inputs[1].shape;
+  const Shape groups = sensitive ? node.list("group_shape", pooled, 1, 1024) : Shape{1, 1};
+  const int64_t ratio = node.integer("sampling_ratio", sensitive, sensitive, 64);
+  const Real scale = node.get("spatial_scale", 1.0f), gamma = node.get("offset_scale", 0.1f);
+  need(x.rank == 2 && given.size() == 2 && x.channels % (groups[0] * groups[1]) == 0);
+  need(scale > 0 && std::isfinite(scale) && std::isfinite(gamma));
+  const int64_t boxes = given[0], channels = x.channels / (groups[0] * groups[1]);
+  const std::vector<double> rois = node.values(1, {boxes, 5});
+  const Image offset = node.has(2) ? node.image(2, false) : Image{2, boxes, 2, {pooled[0], pooled[1], 1}};
+  const Shape parts = sensitive ? Shape{offset.sizes[0], offset.sizes[1]} : pooled;
+  const int64_t classes = sensitive ? std::max<int64_t>(offset.channels / 2, 1) : 1;
+  need(offset.shape(false) == Shape{boxes, 2 * classes, parts[0], parts[1]} && channels % classes == 0);
+  need(std::max(parts[0], parts[1]) <= 1024);
+
+  Image y = Image{2, boxes, 0, {}}.blank(channels, {pooled[0], pooled[1], 1}, 1);
+  double steps = 0;
+  for (int64_t r = 0; r < boxes; ++r) {
+    if (!(rois[5 * r] >= 0 && rois[5 * r] < x.batch)) continue;
+    each_point({classes, pooled[0], pooled[1]}, [&](const Point& bin, int64_t) {
+      const Point part{bin[1] * parts[0] / pooled[0], bin[2] * parts[1] / pooled[1], 0};
+      std::vector<double> inside[2];
+      double divisor = 1;
+      for (int a = 0; a < 2; ++a) {
+        const Real low = rois[5 * r + 2 - a], high = rois[5 * r + 4 - a], half = 0.5, last = x.sizes[a] - 1;
+        const Real start = (sensitive ? std::round(low) : low) * scale - half;
+        const Real end = (sensitive ? std::round(high) + 1 : high) * scale - half;
+        if (!(std::abs(start) <= 0x1p22 && std::abs(end) <= 0x1p22)) return;
+        const Real size = sensitive ? std::max(end - start, Real(0.1)) : end - start, step = size / pooled[a];
+        const Real move = node.has(2) ? offset.at(r, 2 * bin[0] + 1 - a, part) : 0;
+        const Real origin = (start + bin[1 + a] * step) + (gamma * size) * move,
+                   margin = sensitive ? half : 1;
+        const int count = ratio ? ratio : std::ceil(step);
+        need((steps += std::max(count, 0)) <= kMostSteps, Verdict::kTooLarge);
+        for (int k = 0; k < count; ++k) {
+          const Real p = origin + ((k + (sensitive ? 0 : half)) * step) / count;
+          if (p >= -margin && p <= last + margin) inside[a].push_back(std::clamp<Real>(p, 0, last));
+        }
+        divisor *= sensitive ? inside[a].size() : count;
+      }
+      for (int64_t d = bin[0] * channels / classes; d < (bin[0] + 1) * channels / classes; ++d) {
+        need((steps += 8 * inside[0].size() * inside[1].size()) <= kMostSteps, Verdict::kTooLarge);
+        const int64_t c =
+            (d * groups[0] + bin[1] * groups[0] / pooled[0]) * groups[1] + bin[2] * groups[1] / pooled[1];
+        const double* plane = &x.data[x.plane(rois[5 * r], c)];
+        const auto between = [](double p, auto read) {
+          const int64_t low = p;
+          return p == low ? read(low) : (1 - (p - low)) * read(low) + (p - low) * read(low + 1);
+        };
+        double& mean = y.data[y.plane(r, d) + bin[1] * pooled[1] + bin[2]];
+        for (double down : inside[0]) {
+          for (double across : inside[1]) {
+            mean += between(down,
+                            [&](int64_t i) {
+                              return between(across, [&](int64_t j) { return plane[i * x.sizes[1] + j]; });
+                            }) /
+                    divisor;
+          }
+        }
+      }
+    });
+  }
+  return stored(y, false, 1);
+}
+
+}  // namespace
+
+Verdict judge(const Job& job) {
+  const Node node{job};
+  try {
+    if (job.op == "BlurPool" || job.op == "MaxBlurPool") return blur_pool(node);
+    if (job.op == "ConvBlurPool" || job.op == "Conv3x3") return conv(node);
+    if (job.op == "DeformConv") return deform_conv(node);
+    if (job.op == "DeformRoIPool" || job.op == "DeformPSRoIPool") {
+      return job.dtype == DType::kFloat64 ? roi_pool<double>(node) : roi_pool<float>(node);
+    }
+  } catch (Verdict::Kind kind) {
+    return {kind};
+  }
+  fault("the oracle does not know " + job.op);
+}
+
+}  // namespace onnxshift::testing
