@@ -8,14 +8,14 @@ from onnx_ir.passes.common import NameFixPass
 
 from onnxshift import opset
 from onnxshift._files import ModelSource, load_model, to_proto
-from onnxshift.rewrite import deform_conv
+from onnxshift.rewrite import deform_conv, gather_form, openmmlab
 from onnxshift.rewrite.prepare import prepare
 from onnxshift.rewrite.report import Report
 
 Family = Callable[[ir.Model, Report], None]
 
 # Each of these turns one kind of graph into our nodes. Folding and layout changes follow them.
-_FAMILIES: tuple[Family, ...] = (deform_conv.apply,)
+_FAMILIES: tuple[Family, ...] = (openmmlab.apply, gather_form.apply, deform_conv.apply)
 
 _RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", opset.DOMAIN)
 
