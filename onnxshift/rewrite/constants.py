@@ -57,6 +57,17 @@ def require_constant(value: ir.Value | None, what: str) -> np.ndarray:
     raise Declined(f"{what} is not constant")
 
 
+def is_absent(value: ir.Value | None) -> bool:
+    """Tells whether an optional input of one of our ops is omitted or has shape `[0]`."""
+    return value is None or static_dim(value, 0) == 0
+
+
+def without_zeros(bias: ir.Value | None, channels: int | None) -> ir.Value | None:
+    """Returns None for the zeros that exporters write for a layer with no bias, and otherwise the bias."""
+    values = constant(bias)
+    return None if values is not None and values.shape == (channels,) and not values.any() else bias
+
+
 def static_dim(value: ir.Value | None, axis: int) -> int | None:
     """Returns the size of an axis, or None where it is not known."""
     if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):

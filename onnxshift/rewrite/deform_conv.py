@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from onnxshift.rewrite.constants import constant, static_dim
+from onnxshift.rewrite.constants import static_dim, without_zeros
 from onnxshift.rewrite.graph import attribute, input_at, replace_node, require_supported, rewrite_each
 from onnxshift.rewrite.report import Declined, Report
 
@@ -33,13 +33,7 @@ def _rewrite(node: ir.Node, report: Report) -> None:
     if math.prod((static_dim(x, 2 + axis) or 1) + 4 for axis in range(rank)) > _MAX_PIXELS:
         raise Declined("an image has 2^31 pixels or more")
 
-    # Exporters write zeros for a layer that has no bias.
-    if (
-        (values := constant(bias)) is not None
-        and values.shape == (static_dim(weight, 0),)
-        and not values.any()
-    ):
-        bias = None
+    bias = without_zeros(bias, static_dim(weight, 0))
     attributes = {
         "strides": strides,
         "dilations": dilations,

@@ -12,7 +12,7 @@ from onnxshift.rewrite.report import Declined, Report
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _MAX_KERNEL = 64
 _MAX_STEP = 4096
-_MAX_SIZE = 1 << 30
+_MAX_SIZE = 1 << 29
 
 
 def rewrite_each(
@@ -80,7 +80,7 @@ def require_supported(
         raise Declined(f"a stride, dilation or pad is over {_MAX_STEP}")
     sizes = list(x.shape)[1:] if x is not None and x.shape is not None else []
     if any(isinstance(size, int) and size > _MAX_SIZE for size in sizes):
-        raise Declined("an axis is longer than 2^30")
+        raise Declined("an axis is longer than 2^29")
 
 
 def add_constant(near: ir.Node, role: str, array: np.ndarray) -> ir.Value:

@@ -8,16 +8,17 @@ from onnx_ir.passes.common import NameFixPass
 
 from onnxshift import opset
 from onnxshift._files import ModelSource, load_model, to_proto
-from onnxshift.rewrite import deform_conv, gather_form, openmmlab
+from onnxshift._screen import RUNTIME_DOMAINS
+from onnxshift.rewrite import blur, conv_blur_pool, deform_conv, fold, gather_form, layout, openmmlab
 from onnxshift.rewrite.prepare import prepare
 from onnxshift.rewrite.report import Report
 
 Family = Callable[[ir.Model, Report], None]
 
-# Each of these turns one kind of graph into our nodes. Folding and layout changes follow them.
+# Each of these turns one kind of graph into our deformable nodes. Blurs, folding and layout follow them.
 _FAMILIES: tuple[Family, ...] = (openmmlab.apply, gather_form.apply, deform_conv.apply)
 
-_RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", opset.DOMAIN)
+_KNOWN_DOMAINS = (*RUNTIME_DOMAINS, opset.DOMAIN)
 
 
 def optimize(model: ModelSource) -> onnx.ModelProto:
@@ -28,24 +29,36 @@ def optimize(model: ModelSource) -> onnx.ModelProto:
 def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
     """Loads, optimizes and embeds the function bodies. A model with nothing to fuse comes back as it was."""
     model = load_model(source)
+    standard_deform_conv = opset.uses_standard_deform_conv(model)
     report = optimize_ir(model)
     if not report.fused:
         model = load_model(source)
     if has_our_nodes(model):
-        opset.embed(model)
+        opset.embed(model, standard_deform_conv)
     return model, report
 
 
-def optimize_ir(model: ir.Model) -> Report:
-    """Rewrites the model in place. Its nodes still need `opset.complete` or `opset.embed`."""
+def optimize_ir(model: ir.Model, *, fuse_between_convs: bool = False, fuse_convs: bool = True) -> Report:
+    """Rewrites the model in place. Its nodes still need `opset.complete` or `opset.embed`.
+
+    `fuse_between_convs` takes even the blurs that the runtime's blocked layout suits. Without `fuse_convs`,
+    no ConvBlurPool is made.
+    """
+    opset.check_version(model)
     report = Report()
     prepare(model)
     for family in _FAMILIES:
         family(model, report)
+    blur.apply(model, report, fuse_between_convs)
+    if fuse_convs:
+        conv_blur_pool.apply(model, report)
+    # A batch norm may lie on either side of the Transpose that follows a blur.
+    for finish in (fold.apply, layout.apply, fold.apply):
+        finish(model, report)
     if has_our_nodes(model):
         model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
     NameFixPass()(model)
-    left = {node.op_identifier() for node in model.graph.all_nodes() if node.domain not in _RUNTIME_DOMAINS}
+    left = {node.op_identifier() for node in model.graph.all_nodes() if node.domain not in _KNOWN_DOMAINS}
     report.unknown = sorted(f"{domain}::{op_type}" for domain, op_type, _ in left - model.functions.keys())
     return report
 

@@ -1,16 +1,18 @@
 """Brings a model to the form that the families expect, with its meaning unchanged."""
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, ShapeInferencePass
+from onnx_ir.passes.common import InlinePass
 
-from onnxshift.opset import DOMAIN
+from onnxshift.opset import DOMAIN, infer_shapes
+from onnxshift.opset._nodes import import_domains, set_ir_version
 from onnxshift.rewrite.constants import constant
 from onnxshift.rewrite.graph import add_constant, input_at, is_op, set_input
 
 
 def prepare(model: ir.Model) -> None:
     """Inlines the model's own functions, tells each node its opset, and infers types and shapes."""
-    _drop_legacy_inputs(model)
+    set_ir_version(model, 4)
+    import_domains(model)
     if any(function.domain != DOMAIN for function in model.functions.values()):
         InlinePass(lambda function: _can_inline(function, model))(model)
     for node in model.graph.all_nodes():
@@ -20,22 +22,6 @@ def prepare(model: ir.Model) -> None:
         if pads is not None and pads.producer() is not None and (array := constant(pads)) is not None:
             set_input(node, 1, add_constant(node, "pads", array))
     infer_shapes(model)
-
-
-def infer_shapes(model: ir.Model) -> None:
-    """Fills in the types and shapes that onnx can infer. The outputs keep the dimensions that they declare."""
-    declared = [(output, output.shape) for output in model.graph.outputs]
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    for output, shape in declared:
-        output.shape = shape
-
-
-def _drop_legacy_inputs(model: ir.Model) -> None:
-    """IR version 3 had to list each initializer as an input. The runtime takes those as constants."""
-    if model.ir_version < 4:
-        model.ir_version = 4
-        for graph in model.graphs():
-            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
 
 
 def _can_inline(function: ir.Function, model: ir.Model) -> bool:

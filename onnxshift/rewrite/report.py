@@ -31,22 +31,32 @@ class Refusal:
 class Report:
     """The outcome of `optimize_ir`. `unknown` names the custom ops that are left, as `domain::type`."""
 
-    declined: list[Refusal] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     _sources: dict[ir.Node, list[str]] = field(default_factory=dict, repr=False)
+    _reasons: dict[ir.Node, str] = field(default_factory=dict, repr=False)
 
     @property
     def fused(self) -> list[Fusion]:
         """One entry for each node that was made or extended."""
         return [Fusion(_label(node), node.op_type, tuple(ops)) for node, ops in self._sources.items()]
 
-    def fuse(self, node: ir.Node, *sources: str) -> None:
-        """Records that `node` now does the work of `sources` too."""
-        self._sources.setdefault(node, []).extend(sources)
+    @property
+    def declined(self) -> list[Refusal]:
+        """One entry for each node that stays."""
+        return [
+            Refusal(_label(node), node.op_type, why)
+            for node, why in self._reasons.items()
+            if node.graph is not None
+        ]
+
+    def fuse(self, node: ir.Node, *sources: str, first: bool = False) -> None:
+        """Records that `node` now does the work of `sources` too: after its own, or `first`."""
+        own = self._sources.get(node, [])
+        self._sources[node] = [*sources, *own] if first else [*own, *sources]
 
     def decline(self, node: ir.Node, reason: str) -> None:
         """Records why `node` stays."""
-        self.declined.append(Refusal(_label(node), node.op_type, reason))
+        self._reasons[node] = reason
 
 
 def _label(node: ir.Node) -> str:

@@ -1,0 +1,202 @@
+"""A depthwise Conv with one separable filter, its padding and a dense MaxPool before it: a BlurPool."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshift.opset import DOMAIN
+from onnxshift.rewrite import conv_blur_pool, filters
+from onnxshift.rewrite.constants import constant, require_constant, static_dim, without_zeros
+from onnxshift.rewrite.fold import CHANNELS
+from onnxshift.rewrite.graph import (
+    add_constant,
+    attribute,
+    input_at,
+    is_op,
+    producer,
+    replace_node,
+    require_supported,
+    rewrite_each,
+)
+from onnxshift.rewrite.layout import insert_transpose, is_transpose
+from onnxshift.rewrite.padding import Padding, read_circular, read_pad, window_pads
+from onnxshift.rewrite.report import Declined, Report
+
+# A filter this close to a blur earns a reason in the report. Other depthwise layers are passed over.
+_RESEMBLANCE = 0.05
+# The runtime keeps its blocked layout across these.
+_KEEP_BLOCKED = (
+    "Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "HardSigmoid", "HardSwish", "Identity",
+    "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid", "Sum", "Tanh",
+)  # fmt: skip
+_SEARCH_DEPTH = 5
+
+
+@dataclass
+class _Input:
+    """What a blur reads once the nodes before its Conv, `absorbed`, are part of it."""
+
+    x: ir.Value
+    padding: Padding
+    channels_last: bool = False
+    max_stage: dict[str, list[int]] = field(default_factory=dict)
+    absorbed: tuple[ir.Node, ...] = ()
+
+
+def apply(model: ir.Model, report: Report, fuse_between_convs: bool = False) -> None:
+    """Rewrites each blur. `fuse_between_convs` takes even those that the runtime's own layout suits."""
+    rewrite_each(model, report, lambda conv, report: _rewrite(conv, report, fuse_between_convs), "Conv")
+
+
+def _rewrite(conv: ir.Node, report: Report, fuse_between_convs: bool) -> None:
+    if not _resembles_blur(conv):
+        return
+    if producer(conv.inputs[1], "DequantizeLinear"):
+        raise Declined("it is inside a quantized region")
+    weights = require_constant(conv.inputs[1], "the filter")
+    channels, _, *kernel = weights.shape
+    strides = attribute(conv, "strides", [1] * len(kernel))
+    dtype = ir.DataType.from_numpy(weights.dtype)
+    require_supported(dtype, kernel)
+    if set(attribute(conv, "dilations", [1])) != {1}:
+        raise Declined("the filter is dilated")
+    blur = filters.factor(weights[:, 0])
+    if blur is None:
+        raise Declined("the channels do not share one separable filter")
+
+    source = _read_input(conv, kernel, strides)
+    pads = source.padding.sides.ravel().tolist()
+    require_supported(dtype, source.max_stage.get("max_kernel_shape", ()), strides + pads, source.x)
+    quantized_next = any(is_op(node, "QuantizeLinear") for node in conv.successors())
+    if quantized_next or producer(source.x, "DequantizeLinear"):
+        raise Declined("it is inside a quantized region")
+    bias = without_zeros(input_at(conv, 2), channels)
+    stock_is_blocked = dtype == ir.DataType.FLOAT and len(kernel) == 2 and source.padding.border == "zero"
+    if stock_is_blocked and not fuse_between_convs and not source.max_stage and _between_convs(conv, source):
+        reader = source.absorbed[0] if source.absorbed else conv
+        if blur.scale is not None or bias is not None or conv_blur_pool.match(source.x, reader) is None:
+            raise Declined("the runtime runs a zero-border blur between Convs faster in its own layout")
+
+    attributes: dict[str, Any] = {
+        "kernel_shape": kernel,
+        "taps": np.concatenate(blur.taps).tolist(),
+        "strides": strides,
+        "pads": pads,
+        "border": source.padding.border,
+        **source.max_stage,
+    }
+    if _pads_by_size(conv, strides):
+        attributes["auto_pad"] = attribute(conv, "auto_pad")
+    # The op starts channels first, like the Conv. The layout pass then removes what Transposes it can.
+    x = insert_transpose(conv, source.x, len(kernel)) if source.channels_last else source.x
+    scale = None if blur.scale is None else add_constant(conv, "scale", blur.scale)
+    fused = replace_node(
+        conv, "MaxBlurPool" if source.max_stage else "BlurPool", [x, scale, bias], attributes
+    )
+    fused.outputs[0].dtype = dtype
+    fused.meta[CHANNELS] = channels
+    report.fuse(fused, *(node.op_type for node in source.absorbed), "Conv")
+
+
+def _resembles_blur(conv: ir.Node) -> bool:
+    """Tells whether a Conv is depthwise, and has a blur's padding or about a blur's filter."""
+    weight, channels = input_at(conv, 1), attribute(conv, "group", 1)
+    if weight is None or static_dim(weight, 1) not in (None, 1):  # Settled without reading the weights.
+        return False
+    if (dequantize := producer(weight, "DequantizeLinear")) is not None:
+        weight = dequantize.inputs[0] or weight
+    weights = constant(weight) if weight.const_value is None else weight.const_value.numpy()
+    pad = producer(conv.inputs[0], "Pad")
+    has_border = pad is not None and attribute(pad, "mode", "constant") != "constant"
+    if weights is None:
+        return has_border and channels > 1
+    kernel = list(weights.shape[2:])
+    return (
+        weights.shape[:2] == (channels, 1)
+        and static_dim(conv.inputs[0], 1) in (None, channels)
+        and 1 <= len(kernel) <= 3
+        and max(kernel) > 1
+        and attribute(conv, "kernel_shape", kernel) == kernel
+        and (has_border or filters.factor(weights[:, 0].astype(np.float64), _RESEMBLANCE) is not None)
+    )
+
+
+def _pads_by_size(conv: ir.Node, strides: list[int]) -> bool:
+    return attribute(conv, "auto_pad", "").startswith("SAME") and max(strides) > 1
+
+
+def _read_input(conv: ir.Node, kernel: list[int], strides: list[int]) -> _Input:
+    """Walks up from the Conv through padding and layout changes, as far as a MaxPool."""
+    rank, pads = len(kernel), window_pads(conv, kernel)
+    x = conv.inputs[0]
+    if x is None or len(strides) != rank or len(pads) != 2 * rank or min(strides) < 1 or min(pads) < 0:
+        raise Declined("the Conv is malformed")
+    by_size = _pads_by_size(conv, strides)
+    if by_size and any(stride > size for stride, size in zip(strides, kernel, strict=True)):
+        raise Declined("runtimes disagree on SAME padding when the stride exceeds the filter")
+
+    found = _Input(x, Padding("zero", np.reshape(pads, (2, rank))))
+    channels_last, unshared, passed = False, True, []
+    while (node := x.producer()) is not None and node.graph is conv.graph:
+        unshared = unshared and (len(x.consumers()) == 1 or is_op(passed[0] if passed else None, "Concat"))
+        passed.insert(0, node)
+        operand = input_at(node, 0)
+        spatial_axes = list(range(2 - channels_last, 2 - channels_last + rank))
+        if operand is None:
+            break
+        if is_op(node, "Identity") or is_transpose(node, rank, to_last=channels_last):
+            x, channels_last = operand, channels_last != is_op(node, "Transpose")
+            continue
+        if is_op(node, "MaxPool"):
+            # A max that another node reads too would be computed twice.
+            if (
+                unshared
+                and not x.is_graph_output()
+                and not channels_last
+                and (stage := _read_max(node, rank))
+            ):
+                return _Input(operand, found.padding, False, stage, tuple(passed))
+            break
+        if is_op(node, "Pad"):
+            step = operand, read_pad(node, spatial_axes)
+        elif is_op(node, "Concat") and (circular := read_circular(node, spatial_axes, kernel)):
+            step = circular
+        else:
+            break
+        x, padding = step
+        if by_size and padding.sides.any():
+            raise Declined("SAME padding follows another padding")
+        found = _Input(x, found.padding.after(padding), channels_last, {}, tuple(passed))
+    return found
+
+
+def _read_max(pool: ir.Node, rank: int) -> dict[str, list[int]]:
+    """Returns the attributes for a MaxPool that is dense, and nothing for any other."""
+    window = attribute(pool, "kernel_shape", [])
+    pads = window_pads(pool, window)
+    dense = set(attribute(pool, "strides", [1]) + attribute(pool, "dilations", [1])) == {1}
+    needs_indices = any(output.uses() or output.is_graph_output() for output in pool.outputs[1:])
+    if not dense or needs_indices or len(window) != rank or len(pads) != 2 * rank:
+        return {}
+    inside = all(0 <= pad < size for pad, size in zip(pads, window * 2, strict=True))
+    return {"max_kernel_shape": window, "max_pads": pads} if inside else {}
+
+
+def _between_convs(conv: ir.Node, source: _Input) -> bool:
+    def reaches(
+        start: Iterable[ir.Node | None], step: Callable[[ir.Node], Iterable[ir.Node]], *ours: str
+    ) -> bool:
+        nodes = {node for node in start if node is not None}
+        for _ in range(_SEARCH_DEPTH):
+            if any(is_op(node, "Conv") or is_op(node, *ours, domain=DOMAIN) for node in nodes):
+                return True
+            nodes = {near for node in nodes if is_op(node, *_KEEP_BLOCKED) for near in step(node)}
+        return False
+
+    # A later Conv may yet become one of our blurs. Counting those too gives a second run the same answer.
+    return reaches([source.x.producer()], ir.Node.predecessors) and reaches(
+        conv.successors(), ir.Node.successors, "BlurPool", "MaxBlurPool", "ConvBlurPool"
+    )

@@ -1,0 +1,122 @@
+"""A dense 3x3 Conv, its batch norm and activation, and the BlurPool after them: a ConvBlurPool."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshift.opset import DOMAIN
+from onnxshift.rewrite.constants import constant, is_absent
+from onnxshift.rewrite.fold import ACTIVATIONS, AFFINE_OPS, Affine, read_activation
+from onnxshift.rewrite.graph import (
+    add_constant,
+    attribute,
+    input_at,
+    is_op,
+    producer,
+    require_supported,
+    rewrite_each,
+    set_attributes,
+    set_input,
+    sole_consumer,
+)
+from onnxshift.rewrite.padding import window_pads
+from onnxshift.rewrite.report import Declined, Report
+
+# With fewer channels, Winograd's transforms cost more than the multiplies that they save.
+_MIN_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class Match:
+    """A Conv, and what the nodes between it and the blur come to."""
+
+    conv: ir.Node
+    between: list[ir.Node]
+    affine: Affine
+    attributes: dict[str, Any]
+
+
+def apply(model: ir.Model, report: Report) -> None:
+    """Rewrites each plain 2-D BlurPool that follows such a Conv."""
+    rewrite_each(model, report, _rewrite, "BlurPool", domain=DOMAIN)
+
+
+def match(x: ir.Value | None, reader: ir.Node) -> Match | None:
+    """Finds the Conv that computes `x` for `reader` alone."""
+    between: list[ir.Node] = []
+    while x is not None and sole_consumer(x) is reader and (node := x.producer()) is not None:
+        if is_op(node, "Conv"):
+            return _match_conv(node, between)
+        if not is_op(node, *AFFINE_OPS, *(() if between else ACTIVATIONS)):
+            break
+        between.insert(0, node)
+        x, reader = node.inputs[0], node
+    return None
+
+
+def _match_conv(conv: ir.Node, between: list[ir.Node]) -> Match | None:
+    weights = constant(input_at(conv, 1))
+    pads = window_pads(conv, [3, 3])
+    steps = (
+        attribute(conv, "strides", [1]) + attribute(conv, "dilations", [1]) + [attribute(conv, "group", 1)]
+    )
+    if weights is None or weights.dtype != "float32" or weights.shape[2:] != (3, 3) or set(steps) != {1}:
+        return None
+    if min(weights.shape[:2]) < _MIN_CHANNELS or len(pads) != 4 or min(pads) < 0:
+        return None
+    if producer(conv.inputs[0], "DequantizeLinear"):
+        return None
+    activation = read_activation(between[-1]) if between else None
+    affine: Affine | None = Affine.identity(len(weights))
+    try:
+        require_supported(ir.DataType.FLOAT, (), pads, conv.inputs[0])
+        for node in between[:-1] if activation else between:
+            affine = affine and affine.then(node, node.inputs[0] or conv.outputs[0], 1, 4)
+    except Declined:
+        return None
+    return affine and Match(conv, between, affine, {"conv_pads": pads, **(activation or {})})
+
+
+def _rewrite(blur: ir.Node, report: Report) -> None:
+    has_epilogue = attribute(blur, "activation", "none") != "none" or not all(map(is_absent, blur.inputs[1:]))
+    if has_epilogue or attribute(blur, "channels_last") or (found := match(blur.inputs[0], blur)) is None:
+        return
+    found.affine.fold_into(found.conv, 1, 2, ir.DataType.FLOAT)
+    blur.op_type = "ConvBlurPool"
+    blur.attributes.pop("channels_last", None)
+    set_attributes(blur, **found.attributes)
+    for index in (2, 1, 0):
+        set_input(blur, index, input_at(found.conv, index))
+    report.fuse(blur, "Conv", *(node.op_type for node in found.between), first=True)
+
+
+def split(model: ir.Model) -> None:
+    """Turns each ConvBlurPool back into a standard Conv, its activation and a BlurPool."""
+    rewrite_each(model, Report(), _split, "ConvBlurPool", domain=DOMAIN)
+
+
+def _split(node: ir.Node, _: Report) -> None:
+    x, weight, bias = (input_at(node, index) for index in range(3))
+    pads = attribute(node, "conv_pads", [1] * 4)
+    steps = [ir.node("Conv", [x, weight, *([] if is_absent(bias) else [bias])], {"pads": pads})]
+    activation = attribute(node, "activation", "none")
+    alpha, beta = (attribute(node, name, 0.0) for name in ("alpha", "beta"))
+    if activation == "relu":
+        steps.append(ir.node("Relu", steps[0].outputs))
+    elif activation == "leaky_relu":
+        steps.append(ir.node("LeakyRelu", steps[0].outputs, {"alpha": alpha}))
+    elif activation == "clip":
+        dtype = (node.outputs[0].dtype or ir.DataType.FLOAT).numpy()
+        bounds = [add_constant(node, "bound", np.array(bound, dtype)) for bound in (alpha, beta)]
+        steps.append(ir.node("Clip", [*steps[0].outputs, *bounds]))
+    for step in steps:
+        step.outputs[0].name = f"{node.outputs[0].name}/{step.op_type}"
+        step.outputs[0].type = node.outputs[0].type
+    node.prepend(steps)
+    node.op_type = "BlurPool"
+    for name in ("conv_pads", "activation", "alpha", "beta"):
+        node.attributes.pop(name, None)
+    for index, value in enumerate((steps[-1].outputs[0], None, None)):
+        set_input(node, index, value)

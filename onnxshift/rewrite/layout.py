@@ -1,0 +1,80 @@
+"""Runs a blur channels last where that removes a Transpose, or moves one to the smaller tensor."""
+
+import onnx_ir as ir
+
+from onnxshift.opset import DOMAIN
+from onnxshift.rewrite.graph import (
+    attribute,
+    is_op,
+    replace_value,
+    rewrite_each,
+    set_attributes,
+    set_input,
+    sole_consumer,
+)
+from onnxshift.rewrite.report import Report
+
+
+def apply(model: ir.Model, report: Report) -> None:
+    """Rewrites each blur that reads a Transpose from channels last."""
+    rewrite_each(model, report, _rewrite, "BlurPool", "MaxBlurPool", domain=DOMAIN)
+
+
+def is_transpose(node: ir.Node | None, rank: int, to_last: bool) -> bool:
+    """Tells whether `node` moves the channels behind `rank` spatial axes, or back."""
+    return node is not None and is_op(node, "Transpose") and attribute(node, "perm") == _order(rank, to_last)
+
+
+def insert_transpose(before: ir.Node, x: ir.Value, rank: int) -> ir.Value:
+    """Returns `x` with its channels first."""
+    node = _transpose(x, rank, f"{before.outputs[0].name}/channels_first")
+    before.prepend(node)
+    return node.outputs[0]
+
+
+def _rewrite(blur: ir.Node, report: Report) -> None:
+    x, y = blur.inputs[0], blur.outputs[0]
+    rank = len(attribute(blur, "kernel_shape", ()))
+    before = x.producer() if x is not None else None
+    if (
+        x is None
+        or before is None
+        or attribute(blur, "channels_last")
+        or not is_transpose(before, rank, False)
+    ):
+        return
+    after = sole_consumer(y)
+    cancels = is_transpose(after, rank, True)
+    shrinks = sole_consumer(x) is blur and max(attribute(blur, "strides", [2])) > 1
+    if not cancels and not shrinks:
+        return
+
+    set_input(blur, 0, before.inputs[0])
+    set_attributes(blur, channels_last=1)
+    if cancels and after is not None:
+        replace_value(after.outputs[0], y)
+        report.fuse(blur, "Transpose", "Transpose")
+        return
+    restore = _transpose(None, rank, y.name)
+    blur.append(restore)
+    restore.outputs[0].shape, restore.outputs[0].type = y.shape, y.type
+    y.replace_all_uses_with(restore.outputs[0], replace_graph_outputs=True)
+    restore.replace_input_with(0, y)
+    y.name, y.shape = f"{y.name}/channels_last", _permuted(y.shape, _order(rank, True))
+    report.fuse(blur)
+
+
+def _transpose(x: ir.Value | None, rank: int, name: str | None) -> ir.Node:
+    order = _order(rank, False)
+    output = ir.Value(name=name, shape=_permuted(x.shape, order), type=x.type) if x else ir.Value(name=name)
+    return ir.node("Transpose", [x], {"perm": order}, outputs=[output])
+
+
+def _order(rank: int, to_last: bool) -> list[int]:
+    return [0, *range(2, rank + 2), 1] if to_last else [0, rank + 1, *range(1, rank + 1)]
+
+
+def _permuted(shape: ir.Shape | None, order: list[int]) -> ir.Shape | None:
+    return (
+        ir.Shape([shape[axis] for axis in order]) if shape is not None and len(shape) == len(order) else None
+    )

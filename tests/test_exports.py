@@ -1,0 +1,42 @@
+"""Real exporters' files keep their framework's results, and are fused where INDEX.tsv says so."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnxshift
+from onnxshift._measure.error import relative_error
+from tests.rewriting import our_ops
+
+EXPORTS = Path(__file__).parent / "data" / "exports"
+INDEX = list(csv.DictReader((EXPORTS / "INDEX.tsv").read_text().splitlines(), delimiter="\t"))
+
+
+@pytest.mark.parametrize("row", INDEX, ids=lambda row: row["name"])
+def test_export(row):
+    path = EXPORTS / f"{row['name']}.onnx"
+    original, optimized = onnx.load(path), onnxshift.optimize(path)
+    onnx.checker.check_model(optimized, full_check=True)
+    assert our_ops(optimized) or row["expect"] == "any"
+    assert optimized.graph.input == original.graph.input
+    assert optimized.graph.output == original.graph.output
+    assert onnxshift.optimize(optimized) == optimized
+
+    content = optimized.SerializeToString()
+    sessions = {
+        "bodies": onnxruntime.InferenceSession(content),
+        "kernels": onnxruntime.InferenceSession(content, onnxshift.register(onnxruntime.SessionOptions())),
+        "session": onnxshift.InferenceSession(path),
+    }
+    samples = [np.load(file) for file in EXPORTS.glob(f"{row['name']}.*npz")]
+    assert samples
+    for sample in samples:
+        feeds = {key[3:]: sample[key] for key in sample if key.startswith("in:")}
+        expected = [sample[f"out:{output.name}"] for output in original.graph.output]
+        for name, session in sessions.items():
+            error = relative_error(session.run(None, feeds), expected)
+            assert error < (5e-3 if "fp16" in row["name"] else 2e-5), name
