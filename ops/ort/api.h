@@ -24,6 +24,7 @@ struct OrtValue;
 enum ONNXTensorElementDataType : int;
 enum OrtCustomOpInputOutputCharacteristic : int;
 enum OrtErrorCode : int;
+enum OrtMemoryInfoDeviceType : int;
 enum OrtMemType : int;
 enum OrtOpAttrType : int;
 #endif
@@ -56,8 +57,10 @@ enum OrtOpAttrType : int;
   X(62, OrtStatus*, GetDimensions, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t) \
   X(63, OrtStatus*, GetSymbolicDimensions, const OrtTensorTypeAndShapeInfo*, const char**, size_t) \
   X(65, OrtStatus*, GetTensorTypeAndShape, const OrtValue*, OrtTensorTypeAndShapeInfo**) \
+  X(72, OrtStatus*, MemoryInfoGetId, const OrtMemoryInfo*, int*) \
   X(75, OrtStatus*, AllocatorAlloc, OrtAllocator*, size_t, void**) \
   X(76, OrtStatus*, AllocatorFree, OrtAllocator*, void*) \
+  X(77, OrtStatus*, AllocatorGetInfo, const OrtAllocator*, const OrtMemoryInfo**) \
   X(85, OrtStatus*, KernelInfoGetAttribute_float, const OrtKernelInfo*, const char*, float*) \
   X(86, OrtStatus*, KernelInfoGetAttribute_int64, const OrtKernelInfo*, const char*, int64_t*) \
   X(87, OrtStatus*, KernelInfoGetAttribute_string, const OrtKernelInfo*, const char*, char*, size_t*) \
@@ -70,8 +73,12 @@ enum OrtOpAttrType : int;
   X(132, void, ReleaseAllocator, OrtAllocator*) \
   X(162, OrtStatus*, KernelInfoGetAttributeArray_float, const OrtKernelInfo*, const char*, float*, size_t*) \
   X(163, OrtStatus*, KernelInfoGetAttributeArray_int64, const OrtKernelInfo*, const char*, int64_t*, size_t*) \
+  X(193, OrtStatus*, KernelContext_GetGPUComputeStream, const OrtKernelContext*, void**) \
+  X(194, OrtStatus*, GetTensorMemoryInfo, const OrtValue*, const OrtMemoryInfo**) \
+  X(225, void, MemoryInfoGetDeviceType, const OrtMemoryInfo*, OrtMemoryInfoDeviceType*) \
   X(237, OrtStatus*, HasSessionConfigEntry, const OrtSessionOptions*, const char*, int*) \
   X(249, OrtStatus*, KernelInfoGetConstantInput_tensor, const OrtKernelInfo*, size_t, int*, const OrtValue**) \
+  X(265, OrtStatus*, KernelContext_GetResource, const OrtKernelContext*, int, int, void**) \
   X(267, OrtStatus*, ShapeInferContext_GetInputCount, const OrtShapeInferContext*, size_t*) \
   X(268, OrtStatus*, ShapeInferContext_GetInputTypeShape, const OrtShapeInferContext*, size_t, OrtTensorTypeAndShapeInfo**) \
   X(269, OrtStatus*, ShapeInferContext_GetAttribute, const OrtShapeInferContext*, const char*, const OrtOpAttr**) \
@@ -79,6 +86,7 @@ enum OrtOpAttrType : int;
   X(271, OrtStatus*, SetSymbolicDimensions, OrtTensorTypeAndShapeInfo*, const char**, size_t) \
   X(272, OrtStatus*, ReadOpAttr, const OrtOpAttr*, OrtOpAttrType, void*, size_t, size_t*) \
   X(274, OrtStatus*, KernelContext_ParallelFor, const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*) \
+  X(277, OrtStatus*, KernelContext_GetScratchBuffer, const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**) \
   X(278, OrtStatus*, KernelInfoGetAllocator, const OrtKernelInfo*, OrtMemType, OrtAllocator**)
 
 #define ONNXSHIFT_ORT_CUSTOM_OP(X) \
@@ -112,6 +120,8 @@ enum OrtOpAttrType : int;
 namespace onnxshift::ort {
 
 constexpr uint32_t kApiVersion = 20;
+// The CUDA provider's resource whose pointer is the value of its `use_tf32` option.
+constexpr int kCudaResourceVersion = 3, kUseTf32Resource = 10011;
 
 struct ApiBase {
   const OrtApi* (*GetApi)(uint32_t version);
@@ -159,6 +169,9 @@ ONNXSHIFT_SAME_MEMBER(ApiBase, ::OrtApiBase, GetVersionString)
 #define X(type, name, value) static_assert(::name == name && sizeof(type) == sizeof(int));
 ONNXSHIFT_ORT_CONSTANTS(X)
 #undef X
+#ifdef ORT_CUDA_RESOURCE_VERSION  // from cuda_resource.h
+static_assert(ORT_CUDA_RESOURCE_VERSION >= kCudaResourceVersion && use_tf32_t == kUseTf32Resource);
+#endif
 static_assert(ORT_API_VERSION != kApiVersion || sizeof(CustomOp) == sizeof(::OrtCustomOp));
 #endif
 

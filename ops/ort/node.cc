@@ -1,5 +1,7 @@
 #include "ort/node.h"
 
+#include "ort/session_runtime.h"
+
 namespace onnxshift::ort {
 namespace {
 
@@ -26,78 +28,52 @@ std::optional<Attributes::Value> find_attribute(const OrtKernelInfo* info, const
   return std::nullopt;
 }
 
-void* data_of(const OrtValue* value) {
-  void* data = nullptr;
-  check(GetTensorMutableData(const_cast<OrtValue*>(value), &data));
-  return data;
-}
-
-class SessionRuntime final : public Runtime {
- public:
-  SessionRuntime(OrtKernelContext* context, OrtAllocator* allocator)
-      : context_(context), allocator_(allocator) {}
-
-  void* allocate_output(const Shape& shape) override {
-    checked_product(shape);
-    OrtValue* output = nullptr;
-    check(KernelContext_GetOutput(context_, 0, shape.data(), shape.size(), &output));
-    require(output, "could not allocate an output of shape ", shape);
-    return data_of(output);
-  }
-
-  void* allocate(size_t bytes) override {
-    void* scratch = nullptr;
-    check(AllocatorAlloc(allocator_, bytes, &scratch));
-    require(scratch, "could not allocate ", bytes, " bytes of scratch");
-    return scratch;
-  }
-
-  void release(void* scratch) noexcept override { succeeded(AllocatorFree(allocator_, scratch)); }
-
-  void run_tasks(int64_t count, const std::function<void(int64_t)>& task) override {
-    using Task = std::function<void(int64_t)>;
-    void (*const call)(void*, size_t) = [](void* state, size_t index) {
-      (*static_cast<Task*>(state))(index);
-    };
-    if (count > 0) check(KernelContext_ParallelFor(context_, call, count, 0, const_cast<Task*>(&task)));
-  }
-
- private:
-  OrtKernelContext* context_;
-  OrtAllocator* allocator_;
-};
-
 }  // namespace
 
 Node::Node(const Op& op, DType dtype, const OrtKernelInfo* info)
-    : blank_inputs_(op.inputs, Tensor{nullptr, dtype}),
-      kernel_(op.make_kernel(Attributes([info](const char* name) { return find_attribute(info, name); }))) {
+    : kernel_(op.make_kernel(Attributes([info](const char* name) { return find_attribute(info, name); }))),
+      blank_inputs_(op.inputs, Tensor{nullptr, dtype}) {
   OrtAllocator* allocator = nullptr;
   check(KernelInfoGetAllocator(info, OrtMemTypeDefault, &allocator));
   allocator_.reset(allocator);
   for (size_t index = 0; index < op.required_inputs; ++index) {
-    int constant = 0;
-    const OrtValue* value = nullptr;
-    check(KernelInfoGetConstantInput_tensor(info, index, &constant, &value));
-    blank_inputs_[index].constant = constant;
+    blank_inputs_[index].constant = constant_input(info, index);
   }
 }
 
-void Node::run(OrtKernelContext* context) {
+const OrtValue* Node::constant_input(const OrtKernelInfo* info, size_t index) {
+  int constant = 0;
+  const OrtValue* value = nullptr;
+  check(KernelInfoGetConstantInput_tensor(info, index, &constant, &value));
+  return constant ? value : nullptr;
+}
+
+Inputs Node::inputs(size_t count, const std::function<const OrtValue*(size_t)>& value_at) const {
   Inputs inputs = blank_inputs_;
-  size_t given = 0;
-  check(KernelContext_GetInputCount(context, &given));
-  for (size_t index = 0; index < given && index < inputs.size(); ++index) {
-    const OrtValue* value = nullptr;
-    check(KernelContext_GetInput(context, index, &value));
+  for (size_t index = 0; index < count && index < inputs.size(); ++index) {
+    const OrtValue* value = value_at(index);
     if (!value) continue;
     OrtTensorTypeAndShapeInfo* info = nullptr;
     check(GetTensorTypeAndShape(value, &info));
     inputs[index].shape = dimensions(Owned<OrtTensorTypeAndShapeInfo>(info).get());
     inputs[index].data = data_of(value);
   }
+  return inputs;
+}
+
+Inputs Node::inputs(const OrtKernelContext* context) const {
+  size_t given = 0;
+  check(KernelContext_GetInputCount(context, &given));
+  return inputs(given, [context](size_t index) {
+    const OrtValue* value = nullptr;
+    check(KernelContext_GetInput(context, index, &value));
+    return value;
+  });
+}
+
+void Node::run(OrtKernelContext* context) {
   SessionRuntime runtime(context, allocator_.get());
-  kernel_->run(inputs, runtime);
+  kernel_->run(inputs(context), runtime);
 }
 
 }  // namespace onnxshift::ort

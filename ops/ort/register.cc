@@ -4,25 +4,49 @@
 #include <map>
 #include <mutex>
 
-#include "ort/node.h"
+#include "gpu/device.h"
+#include "ort/gpu_node.h"
 #include "ort/shape_function.h"
 #include "simd/isa.h"
 
 namespace onnxshift::ort {
 namespace {
 
-// One op, for one type.
+// An execution provider that the library has kernels for.
+struct Provider {
+  const char* name;
+  std::vector<Op> (*ops)();
+  Node* (*make_node)(const Op&, DType, const OrtKernelInfo*);
+};
+
+template <class Made>
+Node* make_node(const Op& op, DType dtype, const OrtKernelInfo* info) {
+  return new Made(op, dtype, info);
+}
+
+std::vector<Provider> providers() {
+  return {
+      {"CPUExecutionProvider", chosen_isa().ops, make_node<Node>},
+#ifdef ONNXSHIFT_HAS_CUDA
+      {"CUDAExecutionProvider", gpu::ops, make_node<GpuNode>},
+#endif
+  };
+}
+
+// One op, for one provider and type.
 struct Entry : CustomOp {
+  Provider provider;
   Op op;
   DType dtype;
 
   static const Entry& of(const OrtCustomOp* self) { return *reinterpret_cast<const Entry*>(self); }
 
-  Entry(const Op& described, DType type, bool with_shapes) : CustomOp{}, op(described), dtype(type) {
+  Entry(const Provider& where, const Op& described, DType type, bool with_shapes)
+      : CustomOp{}, provider(where), op(described), dtype(type) {
     using Self = const OrtCustomOp*;
     version = kApiVersion;
     GetName = [](Self self) { return of(self).op.name; };
-    GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
+    GetExecutionProviderType = [](Self self) { return of(self).provider.name; };
     GetInputTypeCount = [](Self self) { return of(self).op.inputs; };
     GetOutputTypeCount = [](Self) { return size_t{1}; };
     GetInputType =
@@ -36,7 +60,7 @@ struct Entry : CustomOp {
     CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return guarded([&] {
         try {
-          *node = new Node(of(self).op, of(self).dtype, info);
+          *node = of(self).provider.make_node(of(self).op, of(self).dtype, info);
         } catch (const Error& error) {
           fail(of(self).op.name, ": ", error.what());  // the runtime names the op only for errors in a run
         }
@@ -58,17 +82,19 @@ struct Registry {
   std::deque<Entry> entries;
   std::map<std::string, OrtCustomOpDomain*> domains;
 
-  Registry(const Isa& isa, const char* runtime_version) {
+  explicit Registry(const char* runtime_version) {
     // Up to 1.23, the runtime crashes if an op with a shape function has an omitted input in the middle.
     int major = 0, minor = 0;
     std::sscanf(runtime_version, "%d.%d", &major, &minor);
     const bool with_shapes = major > 1 || minor > 23;
-    for (const Op& op : isa.ops()) {
-      OrtCustomOpDomain*& domain = domains[op.domain];
-      if (!domain) check(CreateCustomOpDomain(op.domain, &domain));
-      for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kFloat64}) {
-        const Entry& entry = entries.emplace_back(op, dtype, with_shapes);
-        check(CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&entry)));
+    for (const Provider& provider : providers()) {
+      for (const Op& op : provider.ops()) {
+        OrtCustomOpDomain*& domain = domains[op.domain];
+        if (!domain) check(CreateCustomOpDomain(op.domain, &domain));
+        for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kFloat64}) {
+          const Entry& entry = entries.emplace_back(provider, op, dtype, with_shapes);
+          check(CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&entry)));
+        }
       }
     }
   }
@@ -80,7 +106,7 @@ void register_ops(OrtSessionOptions* options, const char* runtime_version) {
   check(HasSessionConfigEntry(options, kRegistered, &registered));
   if (registered) return;
   // Sessions point into it for as long as they live, which can be past the end of main.
-  static const Registry& registry = *new Registry(chosen_isa(), runtime_version);
+  static const Registry& registry = *new Registry(runtime_version);
   for (const auto& [name, domain] : registry.domains) check(AddCustomOpDomain(options, domain));
   check(AddSessionConfigEntry(options, kRegistered, "1"));
 }
@@ -88,7 +114,13 @@ void register_ops(OrtSessionOptions* options, const char* runtime_version) {
 std::string describe_build() {
   std::string isas;
   for (const Isa& isa : available_isas()) isas += (isas.empty() ? "\"" : ", \"") + to_text(isa.name) + "\"";
-  return "{\"isa\": \"" + to_text(chosen_isa().name) + "\", \"isas\": [" + isas + "], \"cuda\": null}";
+#ifdef ONNXSHIFT_HAS_CUDA
+  const std::string cuda = gpu::describe_build();
+#else
+  const std::string cuda = "null";
+#endif
+  return "{\"isa\": \"" + to_text(chosen_isa().name) + "\", \"isas\": [" + isas + "], \"cuda\": " + cuda +
+         "}";
 }
 
 }  // namespace

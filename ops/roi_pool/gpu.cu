@@ -8,7 +8,7 @@
 namespace onnxshift::gpu {
 namespace {
 
-constexpr int kOwnChannels = 8;
+constexpr int kOwnChannels = 4;
 
 struct RoiPool {
   RoiProblem problem;
@@ -18,7 +18,8 @@ struct RoiPool {
 };
 
 template <class T>
-ONNXSHIFT_KERNEL(kThreads, 2) pool_bins(const __grid_constant__ RoiPool p) {
+ONNXSHIFT_KERNEL(kThreads, sizeof(T) < 8 ? 3 : 2)
+pool_bins(const __grid_constant__ RoiPool p) {
   int64_t number = item_index();
   if (number >= p.items) return;
   const RoiProblem& problem = p.problem;
@@ -41,6 +42,7 @@ ONNXSHIFT_KERNEL(kThreads, 2) pool_bins(const __grid_constant__ RoiPool p) {
     const int64_t step = plane_index(problem, 0, 1, 0, 0);
     for (int ky = down.first; ky < down.end; ++ky) {
       const Neighbours<Real<T>> y = down.at(ky);
+      Real<T> rows[kOwnChannels] = {};  // summed apart, or a large bin would lose digits
 #pragma unroll 1
       for (int kx = across.first; kx < across.end; ++kx) {
         const Neighbours<Real<T>> x = across.at(kx);
@@ -52,9 +54,12 @@ ONNXSHIFT_KERNEL(kThreads, 2) pool_bins(const __grid_constant__ RoiPool p) {
         for (int c = 0; c < kOwnChannels; ++c) {
           // The last channel stands in for those past it, so that no branch parts the loads.
           const int64_t plane = first + min(c, count - 1) * step;
-          sums[c] += y.low_weight * along(plane + y.low * width) + y.high_weight * along(plane + y.high * width);
+          rows[c] +=
+              y.low_weight * along(plane + y.low * width) + y.high_weight * along(plane + y.high * width);
         }
       }
+#pragma unroll
+      for (int c = 0; c < kOwnChannels; ++c) sums[c] += rows[c];
     }
     weight = down.weight * across.weight;
   }

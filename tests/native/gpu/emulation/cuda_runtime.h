@@ -28,6 +28,10 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32;
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 inline unsigned __float_as_uint(float value) { return onnxshift::bit_cast<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return onnxshift::bit_cast<float>(bits); }
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
 inline void __syncthreads() { emulation::meet_block(); }
 
 template <class T>

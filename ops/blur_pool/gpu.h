@@ -1,0 +1,24 @@
+// BlurPool and MaxBlurPool on a GPU.
+#pragma once
+
+#include "blur_pool/problem.h"
+#include "core/op.h"
+
+namespace onnxshift::gpu {
+
+void run_blur(const BlurProblem& problem, void* y, Runtime& runtime);
+
+class BlurKernel final : public Kernel {
+ public:
+  BlurKernel(const Attributes& attributes, bool with_max) : attributes_(attributes, with_max) {}
+
+  void run(const Inputs& inputs, Runtime& runtime) override {
+    const BlurProblem problem = attributes_.problem(inputs);
+    run_blur(problem, runtime.allocate_output(attributes_.output_shape(inputs)), runtime);
+  }
+
+ private:
+  BlurAttributes attributes_;
+};
+
+}  // namespace onnxshift::gpu

@@ -1,0 +1,35 @@
+// ConvBlurPool on a GPU: DeformConv's kernels with no offset, then the blur.
+#pragma once
+
+#include "blur_pool/gpu.h"
+#include "conv/problem.h"
+#include "deform_conv/gpu.h"
+
+namespace onnxshift::gpu {
+
+class ConvBlurKernel final : public Kernel {
+ public:
+  explicit ConvBlurKernel(const Attributes& attributes) : attributes_(attributes) {}
+
+  void load(const Inputs& constants, Runtime& runtime) override {
+    runner_.load(problem_of_weights(attributes_.first.conv, constants[1]), runtime);
+  }
+
+  void run(const Inputs& inputs, Runtime& runtime) override {
+    const DeformProblem conv = attributes_.first.problem(inputs);
+    const ImageShape middle = attributes_.middle(inputs);
+    BlurProblem blur = attributes_.blur.geometry(middle, conv.dtype, attributes_.first.conv.y_block);
+    void* y = runtime.allocate_output(attributes_.output_shape(inputs));
+    Scratch scratch(runtime);
+    void* convolved = scratch.take_bytes(checked_product(middle.dims(false)), size_of(conv.dtype));
+    runner_.run(conv, convolved, runtime);
+    blur.x = convolved;
+    run_blur(blur, y, runtime);
+  }
+
+ private:
+  ConvBlurAttributes attributes_;
+  DeformRunner runner_;
+};
+
+}  // namespace onnxshift::gpu

@@ -1,0 +1,23 @@
+// What a host needs from the CUDA build. This header includes nothing of CUDA's.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/op.h"
+
+namespace onnxshift::gpu {
+
+// Every op of the saved domain, with its CUDA kernel. Listing them needs no driver.
+std::vector<Op> ops();
+
+// A JSON object: the toolkit's version and the architectures that were compiled.
+std::string describe_build();
+
+// Makes the calling thread launch on this device.
+void use_device(int device);
+
+// Waits for the queue. Only loading may: a run can be part of a captured graph.
+void finish(const Queue& queue);
+
+}  // namespace onnxshift::gpu
