@@ -9,7 +9,7 @@
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
-constexpr int64_t kRowElements = 1024, kBandBytes = 8 * 1024;
+constexpr int64_t kRowElements = 4096, kBandBytes = 8 * 1024;
 
 template <class T>
 T* take_zeros(Scratch& scratch, int64_t count) {
@@ -107,9 +107,11 @@ class Blur {
     const int64_t planes = problem_.batch * (problem_.x_layout.channels / block_);
     const Window &down = height_.blur, &along = width_.blur;
     // A wrapped border needs both ends of its row.
-    const int64_t most_columns = problem_.border == Border::kWrap
-                                     ? along.output
-                                     : std::max<int64_t>(kRowElements / (along.stride * block_), 8);
+    const int64_t most_columns =
+        problem_.border == Border::kWrap
+            ? along.output
+            : std::max<int64_t>(
+                  (problem_.has_max ? kRowElements / 4 : kRowElements) / (along.stride * block_), 8);
     const int64_t column_tiles = ceil_div(along.output, most_columns);
     const int64_t row_work = ceil_div(along.output, column_tiles) * along.stride * block_ + 2 * kLanes<Real>;
     const int64_t rows_in_task = ceil_div(kBlurTaskElements, row_work * down.stride * depth_.blur.kernel);
@@ -142,6 +144,8 @@ class Blur {
     const BorderedRows<Real> blurred(width_.blur, problem_.border, columns, block_, band, scratch);
     const int64_t width = blurred.columns.count * block_;
 
+    const int64_t ahead = int64_t{band} * height_.blur.stride * width_.max.size * block_ * sizeof(T);
+
     // Runs filter_band(plane's data, first row, row count) to fill `blurred`, and finishes those rows.
     const auto for_each_band = [&](auto&& filter_band) {
       const int64_t blocks = problem_.x_layout.channels / block_, y_pitch = width_.blur.output * block_;
@@ -162,8 +166,9 @@ class Blur {
     if (!problem_.has_max) {
       const T* zeros = take_zeros<T>(scratch, width);
       return for_each_band([&](const T* x, int row, int count) {
-        blur_down<T>({x + blurred.columns.first * block_, zeros, offsets + row * advance, advance, width},
-                     blurred.real(count));
+        blur_down<T>(
+            {x + blurred.columns.first * block_, zeros, offsets + row * advance, advance, width, ahead},
+            blurred.real(count));
       });
     }
 
@@ -185,7 +190,7 @@ class Blur {
       with_constant<2, 3, 0>(max_down.count, [&](auto k) {
         filter_down<k>(max_down,
                        SourceRows<T>{x + tall.columns.first * block_, zeros, offsets + first * max_down.count,
-                                     max_down.count, tall_width},
+                                     max_down.count, tall_width, ahead},
                        tall.real(fresh));
       });
       const Rows<Real> from = tall.fill_border(fresh);
@@ -195,7 +200,7 @@ class Blur {
         max_along<k>(max_across, {from.data + before_turn * from.pitch, from.pitch, fresh - before_turn},
                      {dense, pitch, fresh - before_turn}, width, block_);
       });
-      blur_down<Real>({dense, nullptr, ring_offsets + begin % ring, advance, pitch}, blurred.real(count));
+      blur_down<Real>({dense, nullptr, ring_offsets + begin % ring, advance, pitch, 0}, blurred.real(count));
     });
   }
 

@@ -67,12 +67,15 @@ struct SourceRows {
   const T* zeros;  // stands in for kZeroRow
   const int64_t* offsets;
   int64_t advance, width;
+  int64_t ahead;  // the bytes from a row to its place in the next band, to fetch that early; or 0
 };
 
 template <class T>
 struct Rows {
   T* data;
   int64_t pitch, count;
+
+  int64_t bytes() const { return pitch * count * sizeof(T); }
 };
 
 template <int K, class Combine, class T>
@@ -87,7 +90,12 @@ void filter_down(const Combine& combine, const SourceRows<T> from, const Rows<Re
       return offset == kZeroRow ? from.zeros : from.base + offset;
     });
     RealOf<T>* target = to.data + i * to.pitch;
+    // At a stride of 2, the last two rows are those that no earlier result has read.
+    const int last = (K ? K : combine.count) - 1;
+    const uintptr_t later[] = {uintptr_t(rows[last]) + from.ahead,
+                               uintptr_t(rows[last - (last > 0)]) + from.ahead};
     for (int64_t x = 0; x < whole; x += L) {
+      if (from.ahead) prefetch(later[0] + x * sizeof(T)), prefetch(later[1] + x * sizeof(T));
       store(target + x, reduce([&](int j) ONNXSHIFT_LAMBDA { return load(rows[j] + x); }));
     }
     if (rest) {
@@ -151,7 +159,10 @@ void blur_along_plane(const WeightedSum<RealOf<T>>& combine, const Rows<RealOf<T
                       finish.activation);
     };
     int64_t x = 0;
-    for (; x + L <= outputs; x += L) store(target + x, result(x));
+    for (; x + L <= outputs; x += L) {
+      prefetch(uintptr_t(target + x) + to.bytes());
+      store(target + x, result(x));
+    }
     if (x < outputs) store_first(target + x, result(x), outputs - x);
   }
 }
@@ -171,6 +182,7 @@ void blur_along_blocks(const WeightedSum<RealOf<T>>& combine, const Rows<RealOf<
       T *target = to.data + i * to.pitch + c, *const end = to.data + i * to.pitch + outputs * block;
       for (int64_t x = 0; x < outputs; ++x, source += stride * block, target += block) {
         const Vec<Real> sum = reduce([&](int j) ONNXSHIFT_LAMBDA { return load(source + j * block); });
+        prefetch(uintptr_t(target) + to.bytes());
         store_up_to(target, activate(sum * scale + bias, finish.activation), end - target);
       }
     }

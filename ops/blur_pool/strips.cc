@@ -1,17 +1,17 @@
 // A strip is the outputs of a row whose inputs fit in two vectors. The kernel walks down a strip with the
 // last rows in registers, sums them, and picks each tap's columns out of the sum with one permute, whose
-// indices also apply the border rule. It needs a fast permute across two vectors of 16 lanes.
+// indices also apply the border rule. Two vectors of four lanes would hold too few outputs.
 #include "blur_pool/setup.h"
 #include "simd/shuffle.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
-#if defined(ONNXSHIFT_AVX512) || defined(ONNXSHIFT_WIDE)
+#if defined(ONNXSHIFT_AVX512) || defined(ONNXSHIFT_AVX2) || defined(ONNXSHIFT_WIDE)
 namespace {
 
 using V = Vec<float>;
-constexpr int L = kLanes<float>, kMostTaps = 7, kMostWindow = 3;
-constexpr int kZeroLane = 2 * L - 1;  // never loaded, so it holds the zero border
+constexpr int L = kLanes<float>, kMostTaps = 7, kMostWindow = 3, kFewestOutputs = L == 16 ? 6 : 4;
+constexpr int kZeroLane = 2 * L - 1;  // a strip with a zero border leaves this one unloaded
 constexpr int64_t kBandElements = 2048, kFewestBandRows = 8, kWidest = 8192;
 
 struct Strip {
@@ -25,15 +25,17 @@ struct Strip {
 Strip plan_strip(const BlurAxis& axis, Border border, int first) {
   Strip strip{};
   int low = axis.max.size, high = -1, count = 0;
+  bool has_zero = false;
   for (; count < L && first + count < axis.blur.output; ++count) {
     int new_low = low, new_high = high;
     for (int tap = 0; tap < axis.blur.kernel; ++tap) {
       const int column = strip.taps[tap][count] = source_of(axis.blur, border, first + count, tap);
+      has_zero |= column < 0;
       if (column < 0) continue;
       new_low = std::min(new_low, std::max(column - axis.max.pad, 0));
       new_high = std::max(new_high, std::min(column - axis.max.pad + axis.max.kernel, axis.max.size) - 1);
     }
-    if (new_high - new_low >= kZeroLane) break;
+    if (new_high - new_low >= 2 * L - has_zero) break;
     low = new_low, high = new_high;
   }
   if (high < 0) low = high = 0;
@@ -43,7 +45,7 @@ Strip plan_strip(const BlurAxis& axis, Border border, int first) {
   for (int j = 0; j < axis.max.kernel - 1; ++j) {
     for (int lane = 0; lane < 2 * L; ++lane) {
       const int column = source_of(axis.max, Border::kEdge, low + lane, j + (j >= axis.max.pad));
-      strip.neighbours[j][lane / L][lane % L] = lane == kZeroLane ? lane : column - low;
+      strip.neighbours[j][lane / L][lane % L] = lane >= strip.columns.count ? lane : column - low;
     }
   }
   return strip;
@@ -63,19 +65,20 @@ struct Job {
   const float *scale, *bias;
 };
 
-// K taps and a max window of M on both axes, with a stride of 2 down the rows. Unless `Wide`, a row fits in
-// one vector.
-template <int K, int M, bool Wide, class T>
+// K taps and a max window of M on both axes. Each output loads `Fresh` rows, and keeps the rest from the
+// last. Unless `Wide`, a row fits in one vector.
+template <int K, int M, int Fresh, bool Wide, class T>
 void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range rows) {
   const BlurProblem& problem = job.problem;
   const Activation activation = problem.activation;
   const int64_t x_pitch = problem.axes[2].max.size, y_pitch = problem.axes[2].blur.output;
+  const int64_t stride = Fresh < K ? Fresh : problem.axes[1].blur.stride;
   const int64_t x_size = problem.x_layout.pixels, y_size = problem.y_layout.pixels;
-  const int64_t bands = rows.count / std::max<int64_t>(kBandElements / (2 * x_pitch), kFewestBandRows);
+  const int64_t bands = rows.count / std::max<int64_t>(kBandElements / (stride * x_pitch), kFewestBandRows);
   const int band = ceil_div(rows.count, std::max<int64_t>(bands, 1));
   // Where a plane is one band, the same strip of the next few planes follows, and shares the strip's setup.
   const int64_t run = band == rows.count ? std::max<int64_t>(kBandElements / x_size, 1) : 1;
-  const int64_t x_step = ceil_div(2 * x_pitch * sizeof(T), job.strip_count);
+  const int64_t x_step = ceil_div(stride * x_pitch * sizeof(T), job.strip_count);
   const int64_t y_step = ceil_div(y_pitch * sizeof(T), job.strip_count);
   V down[K];
   unroll<K>([&](auto j) ONNXSHIFT_LAMBDA { down[j] = splat(problem.axes[1].taps[j]); });
@@ -84,11 +87,12 @@ void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range 
                         int count, uintptr_t& x_ahead, uintptr_t& y_ahead) ONNXSHIFT_LAMBDA {
     const int low_count = std::min(strip.columns.count, L), high_count = strip.columns.count - low_count;
     const int outputs = strip.outputs.count;
+    const bool spills = strip.outputs.first + L <= y_pitch;  // into outputs that the next strip writes
     Vec<int> taps[K];
     unroll<K>([&](auto j) ONNXSHIFT_LAMBDA { taps[j] = strip.taps[j]; });
     const T* source = static_cast<const T*>(problem.x) + plane * x_size + strip.columns.first;
     T* first_target = job.y + plane * y_size + row * y_pitch + strip.outputs.first;
-    const int64_t* const first_offset = job.row_offsets + int64_t{row} * 2 * M;
+    const int64_t* const first_offset = job.row_offsets + row * stride * M;
 
     for (; planes > 0; --planes, source += x_size, first_target += y_size) {
       const V bias = splat(job.bias[channel]);
@@ -117,15 +121,15 @@ void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range 
       };
 
       Pair window[K];
-      unroll<K - 2>([&](auto j) ONNXSHIFT_LAMBDA { window[j + 2] = next_row(); });
+      unroll<K - Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[j + Fresh] = next_row(); });
       for (T *target = first_target, *end = target + count * y_pitch; target != end; target += y_pitch) {
-        unroll<sizeof(T) / (Wide ? 1 : 2)>([&](auto line)
-                                               ONNXSHIFT_LAMBDA { prefetch(x_ahead + 64 * line); });
+        unroll<(sizeof(T) * L + 15) / (Wide ? 16 : 32)>(
+            [&](auto line) ONNXSHIFT_LAMBDA { prefetch(x_ahead + 64 * line); });
         if (Wide) prefetch(y_ahead);
         x_ahead += x_step, y_ahead += y_step;
-        unroll<K - 2>([&](auto j) ONNXSHIFT_LAMBDA { window[j] = window[j + 2]; });
-        window[K - 2] = next_row();
-        window[K - 1] = next_row();
+        unroll<K - Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[j] = window[j + Fresh]; });
+        unroll<Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[K - Fresh + j] = next_row(); });
+        offsets += (stride - Fresh) * M;
         Pair sum{down[0] * window[0].low, Wide ? down[0] * window[0].high : V{}};
         unroll<K - 1>([&](auto j) ONNXSHIFT_LAMBDA {
           sum.low += down[j + 1] * window[j + 1].low;
@@ -133,7 +137,8 @@ void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range 
         });
         V result = bias;
         unroll<K>([&](auto j) ONNXSHIFT_LAMBDA { result += along[j] * permute(sum.low, sum.high, taps[j]); });
-        store_first(target, activate(result, activation), outputs);
+        result = activate(result, activation);
+        L < 16 && spills ? store(target, result) : store_first(target, result, outputs);
       }
     }
   };
@@ -144,8 +149,8 @@ void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range 
       const int count = std::min(band, rows.first + rows.count - row);
       // The walk is across the memory order, so it fetches what comes next itself, in order.
       const int64_t last = plane + planes - 1;
-      uintptr_t x_ahead =
-          uintptr_t(problem.x) + (last * x_size + (2 * (row + count) + K / 2) * x_pitch) * sizeof(T) + 512;
+      uintptr_t x_ahead = uintptr_t(problem.x) +
+                          (last * x_size + (stride * (row + count) + K / 2) * x_pitch) * sizeof(T) + 512;
       uintptr_t y_ahead = uintptr_t(job.y) + (last * y_size + (row + count) * y_pitch) * sizeof(T) + 256;
       for (int64_t strip = 0; strip < job.strip_count; ++strip) {
         walk(job.strips[strip], plane, planes, channel, row, count, x_ahead, y_ahead);
@@ -158,11 +163,11 @@ template <class T>
 bool run(const BlurProblem& problem, T* y, Runtime& runtime) {
   const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
   Scratch shared(runtime);
-  Strip* strips = shared.take<Strip>(ceil_div(width.blur.output, L / 2) + 1);
+  Strip* strips = shared.take<Strip>(ceil_div(width.blur.output, kFewestOutputs) + 1);
   int64_t strip_count = 0;
   for (int first = 0; first < width.blur.output; first += strips[strip_count++].outputs.count) {
     strips[strip_count] = plan_strip(width, problem.border, first);
-    if (strips[strip_count].outputs.count < std::min(L / 2, width.blur.output - first)) return false;
+    if (strips[strip_count].outputs.count < std::min(kFewestOutputs, width.blur.output - first)) return false;
   }
   const Job<T> job{problem,
                    y,
@@ -175,17 +180,18 @@ bool run(const BlurProblem& problem, T* y, Runtime& runtime) {
   const int64_t planes = problem.batch * problem.x_layout.channels, rows = height.blur.output;
   const int64_t rows_in_task = ceil_div(kBlurTaskElements, strip_count * 4 * L),
                 row_tiles = ceil_div(rows, rows_in_task);
+  decltype(&blur_rows<2, 1, 2, true, T>) blur = nullptr;
+  with_constant<2, 3, 4, 5, 6, 7>(height.blur.kernel, [&](auto k) {
+    constexpr int K = k;
+    with_constant<1, 2, 3>(height.max.kernel, [&](auto m) { blur = blur_rows<K, m, 2, true, T>; });
+    if (!problem.has_max && width.max.size <= L) blur = blur_rows<K, 1, 2, false, T>;
+    if (height.blur.stride != 2) blur = blur_rows<K, 1, K, true, T>;
+  });
   parallel_ranges(runtime, planes * row_tiles, rows_in_task / rows,
                   [&](int64_t begin, int64_t end, Scratch&) {
                     const int64_t tile = begin % row_tiles, first = rows * tile / row_tiles;
                     const Range range{int(first), int(rows * (tile + 1) / row_tiles - first)};
-                    with_constant<3, 4, 5, 2, 6, 7>(height.blur.kernel, [&](auto k) {
-                      with_constant<1, 2, 3>(height.max.kernel, [&](auto m) {
-                        const auto rows_of = width.max.size > L ? blur_rows<decltype(k)::value, m, true, T>
-                                                                : blur_rows<decltype(k)::value, m, false, T>;
-                        rows_of(job, begin / row_tiles, (end - 1) / row_tiles + 1, range);
-                      });
-                    });
+                    blur(job, begin / row_tiles, (end - 1) / row_tiles + 1, range);
                   });
   return true;
 }
@@ -200,7 +206,12 @@ bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime) {
   const bool in_range = width.blur.kernel >= 2 && width.blur.kernel <= kMostTaps &&
                         width.max.kernel <= kMostWindow && width.max.output <= width.max.size &&
                         width.max.size <= kWidest;
-  if (problem.x_layout.block != 1 || height.blur.stride != 2 || !flat || !square || !in_range) return false;
+  if (problem.x_layout.block != 1 || (problem.has_max && height.blur.stride != 2) || !flat || !square ||
+      !in_range)
+    return false;
+  // Where a strip leaves much of its vectors unused, long rows do better in bands.
+  const bool sparse = height.blur.stride == 1 || (L < 16 && width.blur.kernel + width.max.kernel > 5);
+  if (sparse && width.max.size > 48) return false;
   if (problem.dtype == DType::kFloat16) return run(problem, static_cast<Half*>(y), runtime);
   return problem.dtype == DType::kFloat32 && run(problem, static_cast<float*>(y), runtime);
 }

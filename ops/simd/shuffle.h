@@ -23,6 +23,9 @@ ONNXSHIFT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
 ONNXSHIFT_INLINE Vec<float> permute(Vec<float> a, Vec<float> b, Vec<int> lanes) {
 #if defined(ONNXSHIFT_AVX512)
   return _mm512_permutex2var_ps(a, __m512i(lanes), b);
+#elif defined(ONNXSHIFT_AVX2)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(a, __m256i(lanes)),
+                          _mm256_permutevar8x32_ps(b, __m256i(lanes)), __m256(lanes << 28));
 #else
   constexpr int L = kLanes<float>;
   Vec<float> result{};
