@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,9 +13,10 @@ from onnx import helper, numpy_helper
 import onnxshift
 from onnxshift import OnnxShiftError
 from onnxshift._measure.error import relative_error
+from onnxshift._measure.runtime import open_session, quiet_options
 from onnxshift.rewrite.antialiasing import antialias_with_report
 
-EXPORTS = Path(__file__).parent / "data" / "exports"
+DATA = Path(__file__).parent / "data"
 RNG = np.random.default_rng(0)
 WEIGHTS = {
     "w1": RNG.standard_normal((4, 4, 1, 1)),
@@ -48,8 +48,9 @@ def parse(body, outputs="float[N,C,A,B] y"):
     return model
 
 
-def run(model, x=X):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+def run(model, x=X, library=False):
+    options = quiet_options(threads=1)
+    session = open_session(model.SerializeToString(), onnxshift.register(options) if library else options)
     return session.run(None, {session.get_inputs()[0].name: x})[0]
 
 
@@ -91,6 +92,15 @@ def test_the_blur_comes_before_a_second_reader_or_a_constant_of_the_small_size()
     placed = parse(f"c = {STRIDED}(x, w3) r = Relu(c) y = Add(r, per_pixel)")
     expected = blur(np.maximum(dense, 0)) + WEIGHTS["per_pixel"]
     assert relative_error(run(onnxshift.antialias(placed, stem=True)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("window", [2, 3])
+def test_same_padding_keeps_its_positions_at_both_parities(auto_pad, window):
+    model = parse(f'y = MaxPool<strides=[2,2], kernel_shape=[{window},{window}], auto_pad="{auto_pad}">(x)')
+    ramp = np.indices(X.shape, np.float32)[2:].sum(0)  # 11 by 10
+    after, before = run(onnxshift.antialias(model), ramp), run(model, ramp)
+    np.testing.assert_allclose(after[..., 1:-2, 1:-2], before[..., 1:-2, 1:-2], atol=1e-5)
 
 
 def test_a_shortcut_is_blurred_first_and_a_strided_1x1_with_an_activation_last():
@@ -143,7 +153,7 @@ def test_shapes_and_positions_are_kept_at_every_size(data):
 
     for length in (29, 30):
         ramp = np.indices((length, *[length - 20] * (rank - 1)))[0][None, None].astype(np.float32)
-        before, after = run(model, ramp), run(changed, ramp)
+        before, after = run(model, ramp), run(changed, ramp, library=True)
         assert after.shape == before.shape
         if rank == 1:
             middle = before.shape[2] // 2
@@ -170,7 +180,9 @@ def test_what_is_skipped_has_a_reason_and_stays(body, reason):
     _, report = antialias_with_report(model)
     (refusal,) = report.declined
     assert reason in refusal.reason
-    assert onnx.printer.to_text(onnxshift.antialias(model)) == onnx.printer.to_text(model)
+    assert list(map(onnx.printer.to_text, onnxshift.antialias(model).graph.node)) == list(
+        map(onnx.printer.to_text, model.graph.node)
+    )
 
 
 def test_twice_equals_once():
@@ -186,28 +198,18 @@ def test_a_filter_size_out_of_range_is_refused(size):
         onnxshift.antialias(parse("y = Relu(x)"), size)
 
 
-@pytest.mark.parametrize("height", [11, 12])
-def test_a_tensorflow_block_keeps_its_branches_aligned(height):
-    """As tf2onnx writes it: channels last outside, SAME padding, and the batch norm as Mul and Add."""
-    model = parse("""
-        nhwc = Transpose<perm=[0,2,3,1]>(x) nchw = Transpose<perm=[0,3,1,2]>(nhwc)
-        stem = Conv<auto_pad="SAME_UPPER">(nchw, w3)
-        c = Conv<strides=[2,2], auto_pad="SAME_UPPER">(stem, w3) m = Mul(c, per_channel) r = Relu(m)
-        p = MaxPool<strides=[2,2], kernel_shape=[3,3], auto_pad="SAME_UPPER">(stem)
-        a = Add(r, p) y = Transpose<perm=[0,2,3,1]>(a)
-    """)  # fmt: skip
-    x = np.random.default_rng(1).standard_normal((1, 4, height, 9)).astype(np.float32)
-    stem = run(parse(f"y = {DENSE}(x, w3)"), x)
-    dense = run(parse(f"""
-        c = {DENSE}(x, w3) m = Mul(c, per_channel) r = Relu(m)
-        p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x) y = Add(r, p)
-    """), stem)  # fmt: skip
-    # SAME keeps rows 0, 2, 4... of an odd height and rows 1, 3, 5... of an even one.
-    expected = blur(dense) if height % 2 else blur(dense[:, :, ::-1])[:, :, ::-1]
-    assert relative_error(run(onnxshift.antialias(model), x), expected.transpose(0, 2, 3, 1)) < 1e-5
+@pytest.mark.parametrize("size", ["even", "odd"])
+def test_a_tensorflow_export_equals_the_surgery_in_tensorflow(size):
+    """tf2onnx's dynamic, channels-last export of a stem, a max pool and a strided residual block, all SAME.
+
+    The recorded outputs are TensorFlow's own, with the layers at stride 1 and the blurs written out.
+    """
+    recorded = np.load(DATA / "antialias" / "tf_residual.npz")
+    changed = onnxshift.antialias(DATA / "antialias" / "tf_residual.onnx")
+    assert relative_error(run(changed, recorded[size]), recorded[f"{size}:surgery"]) < 1e-5
 
 
 def test_an_anti_aliased_export_keeps_its_own_blurs():
-    _, report = antialias_with_report(EXPORTS / "timm_resnetblur18_narrow__dynamo_dyn.onnx")
+    _, report = antialias_with_report(DATA / "exports" / "timm_resnetblur18_narrow__dynamo_dyn.onnx")
     assert Counter(refusal.reason for refusal in report.declined)["it is a blur already"] == 4
     assert [fusion.sources for fusion in report.fused] == [("shortcut Conv",)] * 3

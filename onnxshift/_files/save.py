@@ -44,10 +44,10 @@ def staged_model(model: ir.Model, path: Path) -> Iterator[tuple[Path, Path | Non
 
 
 @contextlib.contextmanager
-def runnable(model: ir.Model) -> Iterator[bytes | str]:
+def runnable(model: ir.Model, in_file: bool = False) -> Iterator[bytes | str]:
     """Yields what `onnxruntime.InferenceSession` takes: bytes, or a large model's temporary path."""
     proto = ir.serde.serialize_model(model)
-    if _fits_one_file(proto):
+    if not in_file and _fits_one_file(proto):
         content = _with_weights(proto).SerializeToString()
         del proto
         yield content

@@ -47,7 +47,7 @@ def point_outside(tensor: onnx.TensorProto, location: str | os.PathLike[str], of
     """Drops the tensor's own bytes and says where they lie."""
     entries = {"location": location, "offset": offset, "length": byte_size(tensor)}
     for field in ("raw", "float", "double", "int32", "int64", "uint64", "external"):
-        tensor.ClearField(f"{field}_data")  # type: ignore[arg-type]
+        tensor.ClearField(f"{field}_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))

@@ -54,12 +54,14 @@ def random_inputs(model: ir.Model, sizes: Sizes, batch: int, side: int, skew: in
     for value in inputs:
         chosen = zip(_dim_names(value), sizes.shapes.get(str(value.name), ()), strict=False)
         dims |= {name: size for name, size in chosen if name}
-    shapes = {}
+    shapes: dict[ir.Value, tuple[int, ...]] = {}
     for value in inputs:
         names = _dim_names(value) if value.shape is not None else [None] * _likely_rank(value)
         shape = []
         for axis, name in enumerate(names):
-            guess = _channels(value, axis, len(names)) or (side + skew * axis)
+            guess = (
+                _field_size(value, axis, shapes) or _channels(value, axis, len(names)) or side + skew * axis
+            )
             if axis == 0:
                 guess = _BOXES if _roi_input(value) in (1, 2) else batch
             if (fixed := static_dim(value, axis)) is not None:
@@ -119,9 +121,30 @@ def _channels(value: ir.Value, axis: int, rank: int) -> int | None:
     return 3 if rank > 3 and static_dim(value, -1) is None else None
 
 
-def _roi_input(value: ir.Value) -> int | None:
-    """Which input of a RoI op the value is."""
-    return next((use.idx for use in value.uses() if "roi" in use.node.op_type.lower()), None)
+def _field_size(value: ir.Value, axis: int, shapes: Mapping[Any, tuple[int, ...]]) -> int | None:
+    """A DeformConv's offset and mask are as large as its output."""
+    for node, index in value.uses():
+        if node.op_type != "DeformConv" or index not in (2, 4) or node.inputs[0] not in shapes:
+            continue
+        x = shapes[node.inputs[0]]
+        rank, at = len(x) - 2, axis - 2 + attribute(node, "channels_last", 0)
+        if 0 <= at < rank and (kernel := static_dim(node.inputs[1], 2 + at)):
+            padded = x[axis] + sum(attribute(node, "pads", [0] * 2 * rank)[at::rank])
+            span = attribute(node, "dilations", [1] * rank)[at] * (kernel - 1) + 1
+            return max((padded - span) // attribute(node, "strides", [1] * rank)[at] + 1, 1)
+    return None
+
+
+def _roi_input(value: ir.Value, hops: int = 3) -> int | None:
+    """Which input of a RoI op the value is. Exporters first cut boxes into corners and batch indices."""
+    for node, index in value.uses():
+        if "roi" in node.op_type.lower():
+            return index
+        if hops and index == 0 and is_op(node, "Gather", "Slice", "Split", "Cast"):
+            found = {_roi_input(part, hops - 1) for part in node.outputs}
+            if 1 in found:
+                return 1
+    return None
 
 
 def _random(value: ir.Value, kind: Any, shape: tuple[int, ...], rng: np.random.Generator) -> Any:

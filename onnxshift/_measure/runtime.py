@@ -14,6 +14,7 @@ CUDA = "CUDAExecutionProvider"
 # The status prefix, and the C++ source location and signature that some messages carry.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?"
+    r"|Non-zero status code returned while running |Status Message: "
     r"|\S+\.(cc|cpp|h):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with .*?\])? "
 )
 _FATAL = 4

@@ -63,7 +63,9 @@ class Network:
         graph.extend(nodes.values())
         NameFixPass()(self.model)
         try:
-            shapes = Probe(self, [node.outputs[0] for node in nodes.values()])(np.zeros((*self.size, 3)))
+            # Without the model's own outputs, the runtime would fold the shapes and run nothing.
+            probe = Probe(self, [*(node.outputs[0] for node in nodes.values()), *graph.outputs])
+            shapes = probe(np.zeros((*self.size, 3)))[: len(nodes)]
         finally:
             graph.remove(nodes.values(), safe=True)
         return {value: tuple(shape.tolist()) for value, shape in zip(nodes, shapes, strict=True)}

@@ -83,10 +83,10 @@ class _Layer:
         self.mask = self.result.as_image(arrays[mask]).reshape(shape) if mask and has_mask else None
 
     def is_inside(self, cells: np.ndarray) -> np.ndarray:
-        return ((cells > -1) & (cells < self.source.size)).all(-1)
+        return np.asarray(((cells > -1) & (cells < self.source.size)).all(-1))
 
     def summary(self) -> LayerOffsets:
-        outputs = np.moveaxis(np.indices(self.result.size), 0, -1)[:, :, None, None]
+        outputs = np.moveaxis(np.indices(self.result.size.tolist()), 0, -1)[:, :, None, None]
         regular = (outputs * self.op.strides + self.taps).astype(np.float32)
         lengths = np.hypot(self.moves[..., 0], self.moves[..., 1])
         lengths = lengths[np.isfinite(lengths)] if np.isfinite(lengths).any() else np.full(1, np.nan)

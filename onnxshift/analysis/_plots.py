@@ -1,5 +1,6 @@
 """Draws the reports. Names come from users' files, so none is read as mathtext."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,48 +25,59 @@ def plot_shift(*reports: ShiftReport) -> "Figure":
 
     if not reports:
         raise OnnxShiftError("there is no report to plot")
-    names = _distinct_names([report.model for report in reports])
+    named = list(zip(_distinct_names([report.model for report in reports]), reports, strict=True))
     count = min(_MAX_IMAGES, *(len(report.images) for report in reports))
-    layered = [(name, report) for name, report in zip(names, reports, strict=True) if report.layers]
-    rows, columns = (1, 1) if count == 1 else ((count + 1) // 2, 2)
-    heights = [3.0 * rows + 0.4]
-    heights += [1.2 + 0.16 * min(len(report.layers), _MAX_LAYER_LABELS) for _, report in layered]
-    figure = Figure(figsize=(9, sum(heights)), dpi=110, layout="constrained")
-    top, *panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat
+    heights = [0.4 + 2.8 * _two_across(count)[0]]
+    if layered := [(name, report) for name, report in named if report.layers]:
+        labels = min(max(len(report.layers) for report in reports), _MAX_LAYER_LABELS)
+        heights.append((1.2 + 0.13 * labels) * _two_across(len(layered))[0])
+    figure = Figure(figsize=(11, sum(heights)), dpi=110, layout="constrained")
+    panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    _draw_curves(panels[0], named, count)
+    if layered:
+        _draw_layers(panels[1], layered)
+    return figure
 
+
+def _draw_curves(panel: Any, named: list[tuple[str, ShiftReport]], count: int) -> None:
+    reports = [report for _, report in named]
     for index in range(count):
-        axes = top.add_subplot(rows, columns, index + 1)
-        lines, measures = [], {}
-        for report in reports:
-            image = report.images[index]
-            lines += axes.plot(image.probability or image.errors, marker=".", linewidth=1.3)
-            measures["probability of the top class" if image.probability else "equivariance error"] = None
-        classes = dict.fromkeys(report.images[index].top_class for report in reports)
+        axes = panel.add_subplot(*_two_across(count), index + 1)
+        images = [report.images[index] for report in reports]
+        lines = [axes.plot(each.probability or each.errors, marker=".", linewidth=1.3)[0] for each in images]
+        classes = dict.fromkeys(image.top_class for image in images)
         suffix = "" if None in classes else f": class {' and '.join(map(str, classes))}"
-        axes.set_title(_plain(Path(reports[0].images[index].image).name) + suffix, parse_math=False)
-        axes.set_ylabel(" or ".join(measures))
+        axes.set_title(_plain(Path(images[0].image).name) + suffix, parse_math=False)
+        measures = {
+            "equivariance error" if top is None else "probability of the top class" for top in classes
+        }
+        axes.set_ylabel(" or\n".join(sorted(measures)))
         _shift_axis(axes, max(reports, key=lambda report: report.max_shift))
         axes.grid(alpha=0.3)
-    labels = [f"{name} (jitter {report.jitter:.3f})" for name, report in zip(names, reports, strict=True)]
-    legend = top.legend(lines, labels, loc="outside upper center", ncols=2, frameon=False)
-    for text in legend.get_texts():
+    labels = [f"{name} (jitter {report.jitter:.3f})" for name, report in named]
+    for text in panel.legend(lines, labels, loc="outside upper center", ncols=2, frameon=False).get_texts():
         text.set_parse_math(False)
 
-    errors = np.array([error for _, report in layered for layer in report.layers for error in layer.errors])
-    for panel, (name, report) in zip(panels, layered, strict=True):
-        axes = panel.add_subplot()
-        table = [layer.errors for layer in report.layers]
-        largest = errors[np.isfinite(errors)].max()
+
+def _draw_layers(panel: Any, named: list[tuple[str, ShiftReport]]) -> None:
+    """Dark stripes are the shifts at which a layer is equivariant. All models share one scale."""
+    tables = [np.array([layer.errors for layer in report.layers]) for _, report in named]
+    largest = max(table[np.isfinite(table)].max() for table in tables) or 1
+    for index, ((name, report), table) in enumerate(zip(named, tables, strict=True)):
+        axes = panel.add_subplot(*_two_across(len(named)), index + 1)
         shades = axes.imshow(
             table, aspect="auto", cmap="magma", vmin=0, vmax=largest, interpolation="nearest"
         )
-        ticks = range(0, len(table), -(-len(table) // _MAX_LAYER_LABELS))
-        layer_names = [_plain(report.layers[tick].name) for tick in ticks]
-        axes.set_yticks(ticks, layer_names, fontsize=7, parse_math=False)
-        axes.set_title(f"{name}: layers", parse_math=False)
+        ticks = range(0, len(table), math.ceil(len(table) / _MAX_LAYER_LABELS))
+        labels = [_plain(report.layers[tick].name, 32) for tick in ticks]
+        axes.set_yticks(ticks, labels, fontsize=6.5, parse_math=False)
+        axes.set_title(name, parse_math=False)
         _shift_axis(axes, report)
-        panel.colorbar(shades, label="equivariance error")
-    return figure
+    panel.colorbar(shades, ax=panel.axes, label="equivariance error")
+
+
+def _two_across(count: int) -> tuple[int, int]:
+    return (count + 1) // 2, min(count, 2)
 
 
 def plot_offsets(report: OffsetReport) -> "Figure":
@@ -77,14 +89,15 @@ def plot_offsets(report: OffsetReport) -> "Figure":
     figure = Figure(figsize=(10, height + 0.8), dpi=110, layout="constrained")
     regular, deformed = figure.subplots(1, 2, sharex=True, sharey=True)
     margin = 0.05 * max(right - left, bottom - top)
+    # Dimmed and greyed, so that the points stand out on any picture.
+    backdrop = 0.2 * report.pixels + 0.4 * report.pixels.mean(-1, keepdims=True)
     for axes in (regular, deformed):
-        # Dimmed, so that the points stand out on any picture.
-        axes.imshow(report.pixels * 0.65, extent=(left, right, bottom, top))
+        axes.imshow(backdrop, extent=(left, right, bottom, top))
         axes.set(xlim=(left - margin, right + margin), ylim=(bottom + margin, top - margin), facecolor="0.5")
     heaviest = max((np.abs(np.nan_to_num(each.weights)).max(initial=0) for each in report.samples), default=0)
     for index, samples in enumerate(report.samples):
         style = {"color": _POINT_COLOURS[index % len(_POINT_COLOURS)], "linewidths": 0}
-        area = float(np.clip(110 / np.sqrt(len(samples.points) or 1), 3, 24))
+        area = float(np.clip(180 / np.sqrt(len(samples.points) or 1), 3, 28))
         regular.scatter(*samples.regular.T, s=area, **style)
         if len(samples.points):
             strength = np.abs(np.nan_to_num(samples.weights)) / (heaviest or 1)
@@ -112,4 +125,4 @@ def _distinct_names(paths: Sequence[str]) -> list[str]:
 
 def _plain(name: str, length: int = 44) -> str:
     name = "".join(letter if letter.isprintable() else "?" for letter in name)
-    return name if len(name) <= length else "…" + name[1 - length :]
+    return name if len(name) <= length else f"{name[: length // 2]}…{name[1 - length // 2 :]}"

@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     is_debug = os.environ.get("ONNXSHIFT_DEBUG") == "1"
     if not is_debug:
         logging.disable(logging.WARNING)  # The graph libraries log tracebacks for what they recover from.
-    warnings.showwarning = lambda message, *_: _output.complain(f"warning: {message}")  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: _output.complain(f"warning: {message}")
     for name in (signal.SIGTERM, signal.SIGHUP):  # Unwinding removes half-written files.
         if signal.getsignal(name) == signal.SIG_DFL:
             signal.signal(name, lambda number, _: sys.exit(128 + number))

@@ -34,10 +34,9 @@ def demo() -> None:
     from onnxshift.cli._writing import tally
     from onnxshift.rewrite import optimize_with_report
 
-    say(
-        f"ONNX Runtime {onnxruntime.__version__} beside onnxshift ({_library.build_info()['isa']}), on the CPU"
-    )
-    rows, used_bodies = [], False
+    say(f"ONNX Runtime {onnxruntime.__version__} beside onnxshift ({_library.build_info()['isa']} kernels)")
+    rows: list[list[str]] = []
+    used_bodies = False
     with tempfile.TemporaryDirectory() as folder, progress("Building and timing") as advance:
         path = Path(folder, "model.onnx")
         for title, builder in _MODELS.items():

@@ -169,8 +169,10 @@ def _replace_average_pool(pool: ir.Node, size: int, report: Report) -> None:
         raise Declined(f"its window or stride is wider than the {size}-tap filter")
     # The blur takes the window's place too, so it also smooths an axis that is pooled at stride 1.
     taps = [size if max(pair) > 1 else 1 for pair in zip(kernel, strides, strict=True)]
-    attributes = _blur(pool, size) | {"kernel_shape": taps}
-    if "auto_pad" not in attributes:
+    attributes = {"kernel_shape": taps, "strides": strides}
+    if (auto_pad := attribute(pool, "auto_pad", "NOTSET")).startswith("SAME"):
+        attributes["auto_pad"] = auto_pad
+    else:
         growth = np.subtract(_centred(taps), _centred(kernel))
         attributes["pads"] = (_pool_pads(pool) + growth).tolist()
     report.fuse(replace_node(pool, "BlurPool", pool.inputs, attributes), "AveragePool")
@@ -184,12 +186,12 @@ def _blur(node: ir.Node, size: int) -> dict[str, Any]:
     strides = attribute(node, "strides")
     taps = [size if stride > 1 else 1 for stride in strides]
     attributes = {"kernel_shape": taps, "strides": strides}
-    # Under SAME, where an odd window starts depends on the parity of the input's size.
-    auto_pad = attribute(node, "auto_pad", "NOTSET")
     dilations = attribute(node, "dilations", [1] * len(strides))
     spans = [(window - 1) * step + 1 for window, step in zip(_kernel(node), dilations, strict=True)]
-    if auto_pad.startswith("SAME") and any(span > 1 and span % 2 for span in spans):
-        return attributes | {"auto_pad": auto_pad}
+    # These windows keep outputs 0, 2, 4... of an odd size and 1, 3, 5... of an even one, as SAME_UPPER does.
+    parity = {"SAME_UPPER": 1, "SAME_LOWER": 0}.get(attribute(node, "auto_pad"))
+    if any(span > 1 and span % 2 == parity for span in spans):
+        return attributes | {"auto_pad": "SAME_UPPER"}
     return attributes | {"pads": _centred(taps)}
 
 

@@ -1,0 +1,294 @@
+"""The commands as a user runs them: what they print, what they write, and how they fail."""
+
+import json
+import logging
+import re
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+import onnxshift
+from onnxshift import _cases, cli
+from onnxshift._measure.error import relative_error
+
+ROOT = Path(__file__).parent.parent
+EXPORTS = ROOT / "tests" / "data" / "exports"
+BLUR = EXPORTS / "timm_k3_reflect_s2__legacy_dyn.onnx"
+MMCV = EXPORTS / "synthetic_mmcv_dcn_v1.onnx"
+CLASSIFIER = EXPORTS / "timm_resnetblur18_narrow__dynamo_dyn.onnx"
+
+
+@pytest.fixture
+def command(capfd, tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder. Returns its stdout, or stderr if it fails."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ONNXSHIFT_DEBUG", raising=False)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(logging, "disable", lambda *_: None)
+
+    def command(*arguments, status=0):
+        with pytest.raises(SystemExit) as exit_, warnings.catch_warnings():
+            cli.main(list(map(str, arguments)))
+        out, err = capfd.readouterr()
+        assert (exit_.value.code or 0) == status, out + err
+        if status == 1:
+            assert re.fullmatch(r"(warning: .*\n)*error: .*\n", err), err
+            assert "unexpected" not in err
+        return err if status else out
+
+    return command
+
+
+@pytest.fixture
+def photo(tmp_path):
+    pytest.importorskip("matplotlib")
+    image = pytest.importorskip("PIL.Image")
+    pixels = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
+    image.fromarray(pixels).save(path := tmp_path / "photo.PNG")
+    return path
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+
+
+def save(path, text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19, "acme": 1]> {text}'), path)
+    return path
+
+
+def op_types(path):
+    return [(node.domain, node.op_type) for node in onnx.load(path).graph.node]
+
+
+def assert_gives_recorded_outputs(path, export):
+    recorded, session = np.load(export.with_suffix(".npz")), onnxruntime.InferenceSession(path)
+    got = session.run(None, {value.name: recorded[f"in:{value.name}"] for value in session.get_inputs()})
+    assert relative_error(got, [recorded[f"out:{value.name}"] for value in session.get_outputs()]) < 2e-5
+
+
+@pytest.mark.parametrize("option", ["--help", "--version"])
+def test_help_and_version_import_nothing_heavy(option):
+    result = python("-X", "importtime", "-m", "onnxshift", option)
+    assert result.returncode == 0
+    assert "onnxshift" in result.stdout
+    assert not {line.split()[-1] for line in result.stderr.splitlines()} & {"numpy", "onnx", "onnxruntime"}
+
+
+def test_optimize_reports_compares_and_writes(command):
+    out = command("optimize", BLUR, "-o", "out.onnx")
+    assert "Fused 1 BlurPool, from Pad, Conv" in out
+    assert out.count("Compared with the original") == 2  # The model is dynamic.
+    assert ("ai.onnxshift", "BlurPool") in op_types("out.onnx")
+    assert_gives_recorded_outputs("out.onnx", BLUR)
+    assert "nothing to fuse" in command("optimize", "out.onnx", "-o", "out.onnx")
+
+
+def test_optimize_says_why_it_declined(command):
+    model = onnx.load(EXPORTS / "timm_k3_reflect_s2__dynamo_static.onnx")
+    conv = next(node for node in model.graph.node if node.op_type == "Conv")
+    conv.name = "[bold]blur\x1b[2J"
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == conv.input[1])
+    model.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, 1, weight.dims))
+    onnx.save(model, "in.onnx")
+    out = command("optimize", "in.onnx", "-o", "out.onnx")
+    assert r"Declined Conv [bold]blur\x1b[2J: " in out
+    assert "overridden" in out
+
+
+def test_optimize_says_when_there_is_nothing_to_compare_with(command):
+    out = command("optimize", MMCV, "-o", "out.onnx")
+    assert "nothing to compare with" in out and "The result runs" in out
+    assert_gives_recorded_outputs("out.onnx", MMCV)
+    save("unknown.onnx", "g (float[2] x) => (float[2] y) { y = acme.Magic(x) }")
+    out = command("optimize", "unknown.onnx", "-o", "out.onnx")
+    assert "unknown custom op acme::Magic" in out and "did not run" in out
+
+
+def test_optimize_feeds_every_type_of_input(command):
+    save(
+        "in.onnx",
+        """g (uint8[N,H,W,3] a, int64[N,T] b, bool c, string[2] d, float16[N,4] e, double[?] f,
+              seq(float[2]) s)
+        => (uint8[N,H,W,3] A, int64[N,T] B, bool C, string[2] D, float16[N,4] E, double[?] F, seq(float[2]) S)
+        { A = Identity(a) B = Identity(b) C = Not(c) D = Identity(d) E = Identity(e) F = Neg(f)
+          S = Identity(s) }""",
+    )
+    out = command("optimize", "in.onnx", "-o", "out.onnx", "--shape", "a=3x5x7x3", "--dim", "T=9")
+    assert "a [3, 5, 7, 3], b [3, 9], c [], d [2], e [3, 4], f [1], s [1, 2]: relative error 0.0e+00" in out
+
+
+@pytest.mark.parametrize(
+    "name", ["tv_dcn_v2_k3x2_s2x1_p2x0_d2x1__dynamo_dyn", "tv_roi_align_aligned__legacy_static"]
+)
+def test_random_offsets_and_boxes_fit_their_ops(command, name):
+    assert "Compared with the original" in command("optimize", EXPORTS / f"{name}.onnx", "-o", "out.onnx")
+
+
+@pytest.mark.parametrize("attribute", [ir.AttrString("border", "edge"), ir.AttrInt64s("strides", [1, 1])])
+def test_a_wrong_rewrite_is_not_written(command, monkeypatch, attribute):
+    model, report = onnxshift.rewrite.optimize_with_report(BLUR)
+    next(node for node in model.graph if node.op_type == "BlurPool").attributes.add(attribute)
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: (model, report))
+    Path("out.onnx").write_text("old")
+    assert "out.onnx was not written" in command("optimize", BLUR, "-o", "out.onnx", status=1)
+    assert [path.read_text() for path in Path().iterdir()] == ["old"]
+
+
+def test_optimize_reads_a_hugging_face_cache(command):
+    snapshot, blobs = Path("models--a--b/snapshots/1"), Path("models--a--b/blobs")
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    onnx.save(onnx.load(CLASSIFIER), snapshot / "m.onnx", save_as_external_data=True, location="m.onnx_data")
+    for name, blob in (("m.onnx", "aa"), ("m.onnx_data", "bb")):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    assert "Compared with the original" in command("optimize", snapshot / "m.onnx", "-o", "out.onnx")
+    assert_gives_recorded_outputs("out.onnx", CLASSIFIER)
+
+
+def test_a_termination_leaves_no_trace(tmp_path):
+    script = f"""
+import os, signal
+from onnxshift.cli import _writing, main
+_writing.check_against = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+main(["optimize", {str(BLUR)!r}, "-o", {str(tmp_path / "out.onnx")!r}])
+"""
+    result = python("-c", script)
+    assert (result.returncode, result.stderr, list(tmp_path.iterdir())) == (128 + signal.SIGTERM, "", [])
+
+
+def test_lower_leaves_standard_ops(command):
+    command("lower", MMCV, "-o", "out.onnx")
+    assert ("", "DeformConv") in op_types("out.onnx")
+    command("optimize", MMCV, "-o", "ours.onnx", "--no-check")
+    assert "Compared with the original" in command("lower", "ours.onnx", "-o", "out.onnx", "--no-deform-conv")
+    assert {domain for domain, _ in op_types("out.onnx")} == {""}
+    assert ("", "DeformConv") not in op_types("out.onnx")
+    assert_gives_recorded_outputs("out.onnx", MMCV)
+
+
+@pytest.mark.parametrize("name", ["optimize", "lower", "antialias", "bench", "shift", "offsets"])
+def test_each_command_names_a_bad_file(command, photo, name):
+    rest = {"bench": [], "shift": ["--image", photo], "offsets": ["--image", photo]}.get(
+        name, ["-o", "out.onnx"]
+    )
+    Path("cut.onnx").write_bytes(CLASSIFIER.read_bytes()[:999])
+    assert "cut.onnx is cut off" in command(name, "cut.onnx", *rest, status=1)
+    assert "cannot read absent.onnx: No such file" in command(name, "absent.onnx", *rest, status=1)
+    assert not Path("out.onnx").exists()
+    if name != "bench":
+        assert "there is no folder" in command(name, BLUR, *rest, "-o", "absent/out.png", status=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--shape", "1,3,8,8"], "expected a name"),
+        (["--shape", "nobody=1,3,8,8"], "no input 'nobody'"),
+        (["--dim", "nothing=8"], "no dynamic dimension 'nothing'"),
+        (["--dim", "h=tall"], "whole numbers"),
+        (["--dim", "h=0"], "at least 1"),
+        (["--provider", "abacus"], "no provider 'abacus'"),
+    ],
+)
+def test_bench_refuses_bad_options(command, options, cause):
+    assert cause in command("bench", BLUR, *options, status=1)
+
+
+def test_bench_measures_both_engines(command):
+    (value,) = onnx.load(BLUR).graph.input
+    shape = [3, value.type.tensor_type.shape.dim[1].dim_value, 31, 40]
+    options = "--shape", f"{value.name}={shape}", "--threads", 1, "--seconds", 0
+    result = json.loads(command("bench", BLUR, *options, "--json"))
+    assert result["inputs"] == f"{value.name} {shape}"
+    assert result["error"] < 1e-6
+    assert result["speedup"] == result["stock"]["seconds"] / result["ours"]["seconds"]
+    assert all(1e7 < result[engine]["peak_bytes"] < 1e9 for engine in ("stock", "ours"))
+
+
+def test_bench_times_what_stock_cannot_open(command):
+    out = command("bench", MMCV, "--seconds", 0, "--no-memory")
+    assert "Stock ONNX Runtime cannot run" in out and " ms" in out and "Speed-up" not in out
+
+
+def test_info(command):
+    facts = json.loads(command("info", "--json"))
+    assert facts["isa"] in facts["isas"]
+    assert onnxshift.get_library_path() in command("info")
+
+
+def test_demo_checks_and_times_its_models(command, monkeypatch):
+    small = {"BlurPool": "blur_pool", "v2 block": "deformable_block"}
+    assert all(hasattr(onnxshift.models, builder) for builder in cli.demo._MODELS.values())
+    monkeypatch.setattr(cli.demo, "_MODELS", small)
+    monkeypatch.setattr(cli.demo, "_SECONDS", 0)
+    assert re.search(r"v2 block[ *]+DeformConv .* ms .* ms .*x", command("demo"))
+    monkeypatch.setattr(cli.demo, "_TOLERANCE", -1)
+    assert "BlurPool does not match stock" in command("demo", status=1)
+
+
+def test_check_passes_and_can_fail(command, monkeypatch):
+    cases = tuple({case.op_type: case for case in _cases.table()}.values())
+    monkeypatch.setattr(_cases, "table", lambda: cases)
+    assert f"All {len(cases)} cases match" in command("check")
+    right = _cases.Case.expected
+    monkeypatch.setattr(_cases.Case, "expected", lambda case: right(case) + (case is cases[0]))
+    assert f"1 of {len(cases)} cases failed" in command("check", status=1)
+
+
+def test_check_never_passes_on_another_provider(command, monkeypatch):
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        pytest.skip("the provider is here")
+    assert "no provider 'cuda'" in command("check", "--provider", "cuda", status=1)
+    # A provider that is listed and cannot start leaves the runtime on the CPU.
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(_cases, "table", lambda first=_cases.table()[:2]: first)  # noqa: B008
+    for has_kernels, cause in ((False, "no kernels for CUDA"), (True, "CUDAExecutionProvider")):
+        monkeypatch.setattr(onnxshift._library, "build_info", lambda cuda=has_kernels: {"cuda": cuda})
+        assert cause in command("check", "--provider", "cuda", status=1)
+
+
+def test_antialias_then_shift(command, photo):
+    out = command("antialias", CLASSIFIER, "-o", "smooth.onnx", "--image", photo, "--size", 64)
+    for expected in ("shortcut Conv", "Skipped Conv", "the stem", "something different", "of 1 image"):
+        assert expected in out
+    result = json.loads(command("antialias", CLASSIFIER, "-o", "smooth.onnx", "--stem", "--json"))
+    assert [change["was"] for change in result["changed"]] == ["Conv"] + ["shortcut Conv"] * 3
+
+    arguments = "shift", CLASSIFIER, "smooth.onnx", "--image", ".", "--size", 64, "--max-shift", 4, "--layers"
+    assert "consistency" in command(*arguments, "--plot", "shift.svg")
+    assert "<svg" in Path("shift.svg").read_text()
+    first, second = json.loads(command(*arguments, "--json"))["models"]
+    assert second["jitter"] < first["jitter"]
+    assert len(first["images"][0]["probability"]) == len(first["layers"][0]["errors"]) == 5
+
+
+def test_offsets(command, photo):
+    ones = f"{{{', '.join(['1'] * 27)}}}"
+    save(
+        "in.onnx",
+        f"""g (float[1,3,20,20] x) => (float[1,1,18,18] y)
+        <float[1,3,3,3] w = {ones}, int64[4] s = {{1,18,18,18}}>
+        {{ o = ConstantOfShape<value = float[1] {{1.5}}>(s) y = DeformConv(x, w, o) }}""",
+    )
+    out = command("offsets", "in.onnx", "--image", photo, "-o", "where.png")
+    assert f"{1.5 * 2**0.5:.2f}" in out
+    assert Path("where.png").read_bytes().startswith(b"\x89PNG")
+    result = json.loads(command("offsets", "in.onnx", "--image", photo, "--at", "30,20", "--json"))
+    (samples,) = result["samples"]
+    assert np.mean(samples["points"], 0) - samples["position"] == pytest.approx([1.5 * 50 / 20] * 2)
+    assert "one of the inputs" in command("offsets", "in.onnx", "--image", photo, "-o", photo, status=1)
+
+
+def test_a_missing_extra_is_named(command, photo, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert '"plot" extra' in command("shift", CLASSIFIER, "--image", photo, status=1)
