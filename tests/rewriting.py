@@ -59,7 +59,7 @@ def stock(model):
 
 
 def check(model, shape=None, tolerance=1e-5, **feeds):
-    """Optimizes and compares results. Returns the op types that are left and the reasons, each as one text."""
+    """Optimizes and compares results. Returns the op types left and the reasons, each as one text."""
     before = model.SerializeToString()
     result, report = optimize_with_report(model)
     optimized = to_proto(result)

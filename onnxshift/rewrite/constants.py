@@ -1,6 +1,7 @@
 """The values of constant chains, computed on demand. The model is not changed."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -76,6 +77,29 @@ def static_dim(value: ir.Value | None, axis: int) -> int | None:
     return size if isinstance(size, int) and size >= 0 else None
 
 
+def infer_outputs(
+    node: ir.Node, types: Mapping[int, onnx.TypeProto], data: Mapping[int, np.ndarray | None]
+) -> list[ir.Shape | None]:
+    """Returns a standard node's output shapes from its inputs' types and known values, both by position."""
+    small = {i: x for i, x in data.items() if x is not None and x.size <= _MAX_SHAPE_OPERAND}
+    try:
+        outputs = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, _opset(node)),
+            _detached(node),
+            {f"x{i}": type_ for i, type_ in types.items()},
+            {f"x{i}": onnx.numpy_helper.from_array(x) for i, x in small.items()},
+        )
+    except (
+        onnx.defs.SchemaError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        ValueError,
+    ):
+        outputs = {}
+    found = (outputs.get(f"y{i}", onnx.TypeProto()) for i in range(len(node.outputs)))
+    return [ir.serde.deserialize_type_proto_for_shape(type_) for type_ in found]
+
+
 def _is_settled(value: ir.Value) -> bool:
     node = value.producer()
     return _KEY in value.meta or node is None or node.domain != "" or node.op_type not in _EVALUATED
@@ -120,19 +144,19 @@ def _evaluate(node: ir.Node) -> list[np.ndarray | None]:
     picks_dims = node.op_type in ("Gather", "Slice") and _dims(node.inputs[0]) is not None
     if not all(operand is None or _is_known(operand) for operand in node.inputs[int(picks_dims) :]):
         return unknown
-    feeds = {f"x{i}": _read(operand) for i, operand in enumerate(node.inputs) if operand is not None}
-    proto = onnx.helper.make_node(
-        node.op_type,
-        ["" if operand is None else f"x{i}" for i, operand in enumerate(node.inputs)],
-        [f"y{i}" for i in range(len(node.outputs))],
-    )
-    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in node.attributes.values())
-    opset = node.version or onnx.defs.onnx_opset_version()
-    try:
-        if _result_size(proto, opset, feeds) > _MAX_ELEMENTS:
+    data = {i: _read(operand) for i, operand in enumerate(node.inputs) if operand is not None}
+    types = {
+        i: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for i, x in data.items()
+    }
+    # The results are sized before any memory is taken for them.
+    for shape in infer_outputs(node, types, data):
+        if shape is None or not shape.is_static() or math.prod(shape.numpy()) > _MAX_ELEMENTS:
             return unknown
+    try:
+        evaluator = ReferenceEvaluator(_detached(node), opsets={"": _opset(node)})
         with np.errstate(all="ignore"):
-            results = [np.asarray(y) for y in ReferenceEvaluator(proto, opsets={"": opset}).run(None, feeds)]
+            results = [np.asarray(y) for y in evaluator.run(None, {f"x{i}": x for i, x in data.items()})]
     except Exception:  # A malformed node stays in the model, for the runtime to name.
         return unknown
     if len(results) != len(unknown) or (picks_dims and (results[0] < 0).any()):
@@ -140,16 +164,16 @@ def _evaluate(node: ir.Node) -> list[np.ndarray | None]:
     return list(results)
 
 
-def _result_size(node: onnx.NodeProto, opset: int, feeds: dict[str, np.ndarray]) -> int:
-    """Counts the elements of a node's outputs before any memory is taken for them."""
-    types = {
-        name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    }
-    data = {
-        name: onnx.numpy_helper.from_array(x) for name, x in feeds.items() if x.size <= _MAX_SHAPE_OPERAND
-    }
-    outputs = onnx.shape_inference.infer_node_outputs(
-        onnx.defs.get_schema(node.op_type, opset), node, types, data
+def _detached(node: ir.Node) -> onnx.NodeProto:
+    """Returns a copy that reads x0, x1... and writes y0, y1..."""
+    proto = onnx.helper.make_node(
+        node.op_type,
+        ["" if operand is None else f"x{i}" for i, operand in enumerate(node.inputs)],
+        [f"y{i}" for i in range(len(node.outputs))],
     )
-    return sum(math.prod(dim.dim_value for dim in y.tensor_type.shape.dim) for y in outputs.values())
+    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in node.attributes.values())
+    return proto
+
+
+def _opset(node: ir.Node) -> int:
+    return node.version or onnx.defs.onnx_opset_version()

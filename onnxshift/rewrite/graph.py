@@ -71,7 +71,7 @@ def require_supported(
     steps: Iterable[int] = (),
     x: ir.Value | None = None,
 ) -> None:
-    """Declines a type with no kernel, or sizes past docs/ops.md's limits. `steps`: strides, dilations, pads."""
+    """Declines a type with no kernel, or a size past the limits. `steps` are strides, dilations and pads."""
     if dtype not in _FLOATS:
         raise Declined(f"the element type is {dtype or 'unknown'}, not float32, float16 or float64")
     if not all(1 <= size <= _MAX_KERNEL for size in kernel):

@@ -15,7 +15,7 @@ _ENDLESS = 2**31 - 1  # Exporters write this, or the largest int64, for "to the 
 
 @dataclass(frozen=True)
 class Padding:
-    """`sides` is `[2, spatial axes]`: beginnings, then ends. The border matters only where one is positive."""
+    """`sides` is `[2, spatial axes]`: beginnings, then ends. Only a positive one has a border."""
 
     border: str
     sides: np.ndarray

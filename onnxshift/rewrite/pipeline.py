@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from onnxshift import opset
-from onnxshift._files import ModelSource, load_model, to_proto
+from onnxshift._files import ModelSource, load_model, tensors, to_proto
+from onnxshift._files.load import _parse
 from onnxshift._screen import RUNTIME_DOMAINS
 from onnxshift.rewrite import blur, conv_blur_pool, deform_conv, fold, gather_form, layout, openmmlab
 from onnxshift.rewrite.prepare import prepare
@@ -23,7 +24,13 @@ _KNOWN_DOMAINS = (*RUNTIME_DOMAINS, opset.DOMAIN)
 
 def optimize(model: ModelSource) -> onnx.ModelProto:
     """Returns the model with its blurs and deformable layers as `ai.onnxshift` nodes."""
-    return to_proto(optimize_with_report(model)[0])
+    optimized, report = optimize_with_report(model)
+    if not report.fused and not has_our_nodes(optimized):
+        # A trip through the IR adds value_info, so the caller's own message is handed back where it is whole.
+        original = _parse(model)
+        if not any(map(tensors.is_external, tensors.all_tensors(original))):
+            return original
+    return to_proto(optimized)
 
 
 def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:

@@ -1,0 +1,130 @@
+"""`onnxshift.InferenceSession` stands in for the runtime's own."""
+
+import concurrent.futures
+import json
+import multiprocessing
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnxshift
+from onnxshift import _session_model, models
+from onnxshift._measure.error import relative_error
+from tests.rewriting import build, noise, our_ops, stock
+
+EXPORTS = Path(__file__).parent / "data" / "exports"
+NETWORK = EXPORTS / "timm_resnetblur18_narrow__legacy_dyn.onnx"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def error_of(session, path=NETWORK):
+    sample = np.load(path.with_suffix(".npz"))
+    feeds = {value.name: sample[f"in:{value.name}"] for value in session.get_inputs()}
+    return relative_error(session.run(None, feeds), [sample[f"out:{y.name}"] for y in session.get_outputs()])
+
+
+def error_in_worker(path):
+    return error_of(onnxshift.InferenceSession(path))
+
+
+@pytest.mark.parametrize("form", [str, Path, Path.read_bytes])
+def test_runs_our_kernels_also_after_set_providers(form, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxshift.InferenceSession(form(NETWORK), options, onnxruntime.get_available_providers()[-2:])
+    assert isinstance(session, onnxruntime.InferenceSession)
+    session.set_providers([CPU])
+    assert error_of(session) < 2e-5
+    events = json.loads(Path(session.end_profiling()).read_text())
+    assert "MaxBlurPool" in {event["args"].get("op_name") for event in events}
+
+
+@pytest.mark.parametrize("path", sorted(EXPORTS.glob("[kt]*_dyn.onnx")), ids=lambda path: path.stem)
+def test_describes_the_model_as_stock_does(path):
+    def describe(session):
+        meta = session.get_modelmeta()
+        values = [(v.name, v.type, v.shape) for v in session.get_inputs() + session.get_outputs()]
+        return values, [getattr(meta, name) for name in dir(meta) if not name.startswith("_")]
+
+    assert describe(onnxshift.InferenceSession(path)) == describe(onnxruntime.InferenceSession(path))
+
+
+def test_one_options_object_serves_many_sessions():
+    options = onnxshift.register(onnxruntime.SessionOptions())
+    sessions = [onnxshift.InferenceSession(NETWORK, options) for _ in range(2)]
+    sessions.append(onnxruntime.InferenceSession(NETWORK, options))
+    assert max(map(error_of, sessions)) < 2e-5
+
+
+def test_worker_process():
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(error_in_worker, NETWORK).result() < 2e-5
+
+
+def test_the_saved_optimized_model_runs_without_the_library(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    assert error_of(onnxshift.InferenceSession(NETWORK, options)) < 2e-5
+    assert our_ops(onnx.load(tmp_path / "saved.onnx"))
+    assert error_of(onnxruntime.InferenceSession(tmp_path / "saved.onnx")) < 2e-5
+
+
+def test_ort_format(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.ort")
+    with pytest.warns(UserWarning, match="only with the library"):
+        onnxshift.InferenceSession(NETWORK, options)
+    assert error_of(onnxshift.InferenceSession(tmp_path / "saved.ort")) < 2e-5
+
+
+def test_a_bad_file_is_named_and_nothing_is_printed(tmp_path, capsys):
+    (tmp_path / "pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for name, cause in (("pointer.onnx", "Git LFS"), ("missing.onnx", "No such file")):
+        with pytest.raises(onnxshift.OnnxShiftError, match=f"{name}.*{cause}"):
+            onnxshift.InferenceSession(tmp_path / name)
+    assert not capsys.readouterr().out
+
+
+def test_imports_only_what_the_model_needs(tmp_path):
+    onnx.save(build("y = Conv<group=4>(x, w)", w=noise(4, 1, 3, 3)), tmp_path / "learned.onnx")
+    script = """import sys, onnxshift
+for path in sys.argv[1:]:
+    onnxshift.InferenceSession(path)
+    print("onnx_ir" in sys.modules, "onnxscript" in sys.modules)"""
+    command = [sys.executable, "-c", script, tmp_path / "learned.onnx", NETWORK]
+    assert subprocess.check_output(command, text=True).splitlines() == ["False False", "True False"]
+
+
+@pytest.fixture
+def loaded_on_cuda(monkeypatch):
+    """The model that a CUDA session would load. It then runs on the CPU, through the function bodies."""
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+
+    def load(source, cuda):
+        monkeypatch.setattr(_session_model, "build_info", lambda: {"cuda": cuda})
+        with _session_model.session_model(source, onnxruntime.SessionOptions(), [(CUDA, {}), CPU]) as content:
+            return onnx.load_from_string(content)
+
+    return load
+
+
+def test_a_provider_without_our_kernels_gets_standard_ops(loaded_on_cuda):
+    assert loaded_on_cuda(NETWORK.read_bytes(), None) == onnx.load(NETWORK)
+    path = EXPORTS / "synthetic_mmdeploy_mdcn_bias.onnx"
+    lowered = loaded_on_cuda(path.read_bytes(), None)
+    assert {node.domain for node in lowered.graph.node} == {""}
+    assert error_of(stock(lowered), path) < 2e-5
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "clip"])
+def test_cuda_runs_conv_blur_pool_as_conv_and_blur(loaded_on_cuda, activation):
+    model = models.conv_blur_pool((1, 16, 9, 8), fused=True, activation=activation, alpha=0.1, beta=0.7)
+    loaded = onnxshift.opset.attach(loaded_on_cuda(model.SerializeToString(), "sm_90"))
+    assert our_ops(loaded) == ["BlurPool"]
+    feeds = models.example_inputs(model)
+    assert relative_error(stock(loaded).run(None, feeds), stock(model).run(None, feeds)) < 1e-5
