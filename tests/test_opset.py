@@ -222,3 +222,18 @@ def test_the_standard_body_needs_every_node_to_be_standard(other):
 def test_completing_does_not_import_onnxscript():
     code = "import sys, onnxshift.opset; sys.exit('onnxscript' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_long_chain_takes_few_passes_of_shape_inference(monkeypatch):
+    layers = " ".join(
+        f"b{i} = ai.onnxshift.BlurPool <kernel_shape = [3], strides = [1], pads = [0, 0]> (x{i}) x{i + 1} = Relu (b{i})"
+        for i in range(40)
+    )
+    model = ir.from_proto(parse(f"g (float[N,4,100] x0) => (x40) {{ {layers} }}"))
+    passes, infer = [], onnx.shape_inference.infer_shapes
+    monkeypatch.setattr(
+        onnx.shape_inference, "infer_shapes", lambda *a, **k: passes.append(1) or infer(*a, **k)
+    )
+    opset.infer_shapes(model)
+    assert model.graph.outputs[0].shape == ["N", 4, 20]
+    assert len(passes) == 2

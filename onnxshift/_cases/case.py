@@ -4,13 +4,14 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
-from onnxshift import opset
 from onnxshift.reference import SPECS
+
+if TYPE_CHECKING:
+    import onnx
 
 DTYPES = ("float32", "float16", "float64")
 _TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "float64": 1e-12}
@@ -76,11 +77,15 @@ class Case:
         fixed = _WEIGHTS if self.constant_weights else ()
         return {name: array for name, array in self._named().items() if name not in fixed}
 
-    def model(self, *, dynamic: bool = False, portable: bool = True) -> onnx.ModelProto:
+    def model(self, *, dynamic: bool = False, portable: bool = True) -> "onnx.ModelProto":
         """The node as a model with the output `Y`, and no function body: `opset.attach` adds that.
 
         Unless `portable`, defaults and absent inputs are left out.
         """
+        import onnx  # The rest of the table serves machines that have only numpy.
+
+        from onnxshift import opset
+
         named, feeds = self._named(), self.feeds()
         absent = "absent" if portable else ""
         names = [name if name in named else absent for name in SPECS[self.op_type].INPUTS]

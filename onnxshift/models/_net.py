@@ -53,6 +53,10 @@ def example_inputs(model: onnx.ModelProto, seed: int = 0, sigma: float = 2) -> d
     for value in model.graph.input:
         draw = rng.random if value.name == "mask" else rng.standard_normal
         array = draw(shapes[value.name], np.float32) * (sigma if value.name == "offset" else 1)
+        if value.name == "rois":  # Boxes on the map, at spatial_scale 1.
+            batch, _, height, width = shapes["input"]
+            corners = np.sort(rng.random((len(array), 2, 2)), axis=1) * [width, height]
+            array = np.column_stack([rng.integers(max(batch, 1), size=len(array)), corners.reshape(-1, 4)])
         inputs[value.name] = array.astype(
             onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         )
@@ -94,7 +98,10 @@ class Net:
         if all(node.domain == "" for node in self.graph.node):
             return model
         editable = load_model(model)
-        (opset.embed if self.fused else lower_ir)(editable)
+        if self.fused:
+            opset.embed(editable)
+        else:
+            lower_ir(editable, can_wrap=True)
         return to_proto(editable)
 
     def node(

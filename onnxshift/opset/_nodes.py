@@ -136,11 +136,10 @@ def _absent(node: ir.Node, scope: ir.Graph | ir.Function) -> ir.Value:
             tensor = ir.tensor(np.empty(0, dtype.numpy()), name=name)
             scope.register_initializer(ir.val(name, dtype, [0], const_value=tensor))
         return scope.initializers[name]
-    # An empty slice of X has its type, whatever a function is called with, and is valid at every opset.
+    # No elements of X: that has its type, whatever a function is called with, at every opset.
     assert node.graph is not None
     tape = ir.tape.Tape()
-    zero, flat = (tape.op("Constant", [], {"value": ir.tensor(np.array([n], np.int64))}) for n in (0, -1))
-    empty = tape.op("Reshape", [tape.op("Slice", [node.inputs[0], zero, zero]), flat])
-    empty.shape = ir.Shape([0])
+    flat, none = (tape.op("Constant", [], {"value": ir.tensor(np.array(n, np.int64))}) for n in ([-1], []))
+    empty = tape.op("Gather", [tape.op("Reshape", [node.inputs[0], flat]), none])
     node.graph.insert_before(node, tape.nodes)
     return empty

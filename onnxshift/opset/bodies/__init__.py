@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxscript
-from onnx_ir.passes.common import InlinePass, NameFixPass
+from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
 
 from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
 from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
@@ -24,6 +24,7 @@ BODIES: dict[str, onnxscript.OnnxFunction] = {
     "DeformRoIPool": DeformRoIPool,
     "DeformPSRoIPool": DeformPSRoIPool,
 }
+_TYPES = {"INT": ir.DataType.INT64, "FLOAT": ir.DataType.FLOAT, "STRING": ir.DataType.STRING}
 
 
 def build(body: onnxscript.OnnxFunction, op_type: str, opset: int, double: bool) -> ir.Function:
@@ -55,7 +56,31 @@ def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
     if always.outputs[0].uses():
         function[0].prepend(always)
     NameFixPass()(model)
+    _settle_casts(function)
     for index, node in enumerate(function.all_nodes()):
         node.name = f"n{index}"  # ONNX Runtime 1.20 names a fused node after its source, and refuses twins.
         node.metadata_props.clear()
     return ir.serde.serialize_function(function)
+
+
+def _settle_casts(function: ir.Function) -> None:
+    """Settles the CastLike that onnxscript gives each literal: runtimes are slow to, and some warn."""
+    # In a copy with float16 inputs, and inputs for the attributes, other types are the same for any caller.
+    graph = ir.serde.deserialize_function(ir.serde.serialize_function(function)).graph
+    pairs = list(zip(function.all_nodes(), graph.all_nodes(), strict=True))
+    for value in graph.inputs:
+        value.dtype = ir.DataType.FLOAT16
+    for index, (_, node) in enumerate(pairs):
+        for attribute in [attribute for attribute in node.attributes.values() if attribute.is_ref()]:
+            del node.attributes[attribute.name]
+            if node.op_type == "Constant":
+                graph.inputs.append(ir.val(f"attribute{index}", _TYPES[attribute.type.name.rstrip("S")]))
+                node.op_type = "Identity"
+                node.resize_inputs(1)
+                node.replace_input_with(0, graph.inputs[-1])
+    ShapeInferencePass(strict_mode=False, data_prop=False)(ir.Model(graph, ir_version=9))
+    for node, typed in pairs:
+        if node.op_type == "CastLike" and typed.outputs[0].dtype not in (None, ir.DataType.FLOAT16):
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            node.attributes["to"] = ir.AttrInt64("to", typed.outputs[0].dtype)

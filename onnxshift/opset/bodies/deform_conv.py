@@ -35,8 +35,8 @@ def sample(rows, first_rows, points, gains, sizes, steps):
     corners = op.Unsqueeze(op.Cast(low, to=TensorProto.INT64), [1]) + sides
     weights = op.Abs(op.Unsqueeze(points - low, [1]) - widen(1 - sides))
     inside = op.And(corners >= 0, corners < column(limits))
-    terms = op.Where(inside, corners * column(column(steps)), -(2**48))
-    index = op.Max(op.ReduceSum(terms, [0], keepdims=0) + first_rows, -1)
+    inside = op.ReduceMin(op.Cast(inside, to=TensorProto.INT32), [0], keepdims=0) > 0
+    index = op.Where(inside, op.ReduceSum(corners * column(column(steps)), [0], keepdims=0) + first_rows, -1)
     blend = column(op.Transpose(op.ReduceProd(weights, [0], keepdims=0) * gains))
     return op.MatMul(blend, op.Gather(rows, op.Transpose(index)))
 
@@ -106,7 +106,7 @@ def DeformConv(
         gains = op.Expand(widen(1.0), op.Concat(tap_count, [1], axis=0))
 
     steps = steps_of(sizes) * fields
-    sums = widen(0.0)
+    sums = op.Expand(widen(0.0), [1, 1, 1])  # OpenVINO needs a loop to keep its rank.
     for t in range(op.Squeeze(tap_count)):
         points = origins + (column(op.Gather(shifts, t, axis=1)) + op.Gather(moves, t * rank + axes) * scale)
         samples = sample(rows, first_rows, points, op.Gather(gains, t), sizes, steps)

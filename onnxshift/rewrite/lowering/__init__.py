@@ -46,8 +46,11 @@ def load_lowered(source: ModelSource, deform_conv: bool = True) -> ir.Model:
     return model
 
 
-def lower_ir(model: ir.Model, deform_conv: bool = True) -> None:
-    """Replaces each of our nodes, in place. The standard opset rises only as far as the new nodes need."""
+def lower_ir(model: ir.Model, deform_conv: bool = True, *, can_wrap: bool = False) -> None:
+    """Replaces each of our nodes, in place. The standard opset rises only as far as the new nodes need.
+
+    A wrap border is a Gather unless `can_wrap`: OpenVINO, for one, has no such Pad.
+    """
     opset.check_version(model)
     _remove_functions(model)
     opset.infer_shapes(model)
@@ -55,7 +58,7 @@ def lower_ir(model: ir.Model, deform_conv: bool = True) -> None:
     forms = _forms(deform_conv)
     needed = 0
     for node in list(our_nodes(model)):
-        out = Emitter(node)
+        out = Emitter(node, can_wrap)
         if node.op_type in forms and (y := forms[node.op_type](out)) is not None:
             replace_value(node.outputs[0], y)
             needed = max(needed, out.opset)

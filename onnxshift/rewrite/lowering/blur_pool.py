@@ -10,7 +10,7 @@ from onnxshift.opset._shapes import static_shape
 from onnxshift.reference._blur_pool import border_index
 from onnxshift.reference._op import Shape
 from onnxshift.rewrite.constants import constant
-from onnxshift.rewrite.lowering.emitter import Emitter
+from onnxshift.rewrite.lowering.emitter import Emitter, Operand
 
 _CONVOLVED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _END = 2**31 - 1
@@ -83,24 +83,25 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, o
     grown = [max(pad, 0) for pad in pads]
     if spec.border == "zero" and min(pads) >= 0:
         return x, {"pads": pads}
-    # Runtimes do not repeat a reflection, and several cannot wrap.
     for axis, size in enumerate(sizes):
         sides = slice(axis, None, rank)
-        if spec.border == "wrap" or (
-            spec.border == "reflect" and size is not None and max(grown[sides]) >= size
-        ):
+        too_wide = size is not None and max(grown[sides]) >= size  # Pad does not repeat its rule.
+        if (spec.border in ("reflect", "wrap") and too_wide) or (spec.border == "wrap" and not out.can_wrap):
             x = _gather(out, x, axis, size, *map(np.array, grown[sides]))
             grown[sides] = [0, 0]
     if any(grown):
-        mode = "constant" if spec.border == "zero" else spec.border
-        x = out.op("Pad", x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]], mode=mode)
+        x = _pad_op(out, x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]])
     if min(pads) < 0:  # After the padding, as the border reads the whole input.
-        starts, ends = (
-            [max(-pad, 0) for pad in pads[:rank]],
-            [pad if pad < 0 else _END for pad in pads[rank:]],
-        )
+        starts = [max(-pad, 0) for pad in pads[:rank]]
+        ends = [pad if pad < 0 else _END for pad in pads[rank:]]
         x = out.op("Slice", x, starts, ends, range(2, rank + 2))
     return x, {}
+
+
+def _pad_op(out: Emitter, x: ir.Value, pads: Operand) -> ir.Value:
+    if out.spec.border == "wrap":
+        out.opset = 19
+    return out.op("Pad", x, pads, mode="constant" if out.spec.border == "zero" else out.spec.border)
 
 
 def _pad_same(out: Emitter, x: ir.Value) -> ir.Value:
@@ -111,9 +112,8 @@ def _pad_same(out: Emitter, x: ir.Value) -> ir.Value:
     total = out.op("Where", out.op("Less", overhang, spare), out.op("Sub", spare, overhang), [0])
     small = out.op("Div", total, [2])
     before, after = (small, out.op("Sub", total, small))[:: 1 if spec.auto_pad == "SAME_UPPER" else -1]
-    if spec.border != "wrap":
-        mode = "constant" if spec.border == "zero" else spec.border
-        return out.op("Pad", x, out.op("Concat", [0, 0], before, [0, 0], after, axis=0), mode=mode)
+    if spec.border != "wrap" or out.can_wrap:
+        return _pad_op(out, x, out.op("Concat", [0, 0], before, [0, 0], after, axis=0))
     for axis in range(spec.rank):
         x = _gather(out, x, axis, None, *(out.op("Gather", pads, np.array(axis)) for pads in (before, after)))
     return x

@@ -24,6 +24,13 @@ def inline_body(node: ir.Node, opset_version: int) -> ir.Value:
     fold_constants(model)
     RemoveUnusedNodesPass()(model)
 
+    for value in [
+        *(output for inner in graph.all_nodes() for output in inner.outputs),
+        *(value for scope in model.graphs() for value in (*scope.inputs, *scope.initializers.values())),
+    ]:
+        value.name = f"{prefix}/{value.name}"
+    for inner in graph.all_nodes():
+        inner.name = f"{prefix}/{inner.name}"
     result, nodes, initializers = graph.outputs.pop(), list(graph), list(graph.initializers.values())
     graph.initializers.clear()
     graph.remove(nodes)
@@ -32,6 +39,5 @@ def inline_body(node: ir.Node, opset_version: int) -> ir.Value:
             stand_in.replace_all_uses_with(value)
     node.prepend(nodes)
     for value in initializers:
-        value.name = f"{prefix}/{value.name}"
         node.graph.register_initializer(value)
     return result

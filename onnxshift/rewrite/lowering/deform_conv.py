@@ -14,12 +14,11 @@ _OUTSIDE = 3.0
 
 
 def deform_conv(out: Emitter, standard: bool) -> ir.Value | None:
-    """No runtime has the standard op in 3-D, so that always takes GridSample."""
+    """In 3-D no runtime has the standard op, and few have GridSample, so that keeps its body."""
     spec, dtype = out.spec, out.dtype
     w_shape: Any = static_shape(out.inputs[1])
-    if w_shape is None or None in w_shape or dtype == ir.DataType.UNDEFINED:
+    if spec.rank == 3 or w_shape is None or None in w_shape or dtype == ir.DataType.UNDEFINED:
         return None
-    standard = standard and spec.rank < 3
     inputs = out.inputs
     if dtype == ir.DataType.FLOAT16 and not (standard and spec.offset_scale == 1):  # Positions need float32.
         out.dtype = ir.DataType.FLOAT
@@ -89,7 +88,7 @@ def _standard(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any, w
 def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any, w_shape: Any) -> ir.Value:
     """Each offset group is an image. One GridSample fills the columns, and one MatMul sums them."""
     spec, rank = out.spec, out.spec.rank
-    out.opset = 20 if rank == 3 or out.dtype == ir.DataType.DOUBLE else 16
+    out.opset = 20 if out.dtype == ir.DataType.DOUBLE else 16
     filters, depth, *kernel = w_shape
     taps = math.prod(kernel)
     sizes = out.dims(x, out.shape(0, rank + 2)[2:], 2)
@@ -115,9 +114,7 @@ def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any
     grid = out.op("Div", out.op("Sub", out.op("Add", grid, base), half), half)
     is_near = out.op("Less", out.op("Abs", grid), np.array(_OUTSIDE))  # False for NaN.
     grid = out.op("Where", is_near, grid, np.array(_OUTSIDE))
-    grid = out.op(
-        "Reshape", grid, out.op("Concat", [-1, taps], pixels, [1, 3] if rank == 3 else [rank], axis=0)
-    )
+    grid = out.op("Reshape", grid, out.op("Concat", [-1, taps], pixels, [rank], axis=0))
 
     image_shape = [-1, depth * spec.group // spec.offset_group]
     if rank == 1:  # An image of one row, sampled along its middle.
@@ -125,7 +122,7 @@ def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any
         grid = out.op("Pad", grid, [0, 0, 0, 0, 0, 0, 0, 1])
     columns = out.op("GridSample", out.op("Reshape", x, out.op("Concat", image_shape, sizes, axis=0)), grid)
     if mask is not None:
-        mask_shape = out.op("Concat", [-1, 1, taps], pixels, *[[1]] * (rank == 3), axis=0)
+        mask_shape = out.op("Concat", [-1, 1, taps], pixels, axis=0)
         columns = out.op("Mul", columns, out.op("Reshape", mask, mask_shape))
     columns = out.op("Reshape", columns, out.op("Concat", [-1, spec.group, depth * taps], pixels, axis=0))
     y = out.op("MatMul", out.op("Reshape", w, [spec.group, -1, depth * taps]), columns)

@@ -17,8 +17,8 @@ Operand = ir.Value | np.ndarray | Sequence[int] | None
 class Emitter:
     """Every form written here is valid from opset 11 up, unless it raises `opset`."""
 
-    def __init__(self, node: ir.Node) -> None:
-        self.node = node
+    def __init__(self, node: ir.Node, can_wrap: bool) -> None:
+        self.node, self.can_wrap = node, can_wrap
         self.spec: Any = read(node)
         self.inputs: list[Any] = [present(value) for value in node.inputs]
         self.inputs += [None] * (len(self.spec.INPUTS) - len(self.inputs))
