@@ -9,6 +9,7 @@ Each takes the input's shape first, and these keywords:
 The input is named `input` and the output `output`. `example_inputs` draws inputs that fit.
 """
 
+from onnxshift.models._gather_form import gather_form
 from onnxshift.models._layers import (
     blur_pool,
     conv_blur_pool,
@@ -20,6 +21,7 @@ from onnxshift.models._layers import (
 )
 from onnxshift.models._net import example_inputs
 from onnxshift.models._networks import birefnet_pyramid, centernet_neck, mobilenet_v2, resnet
+from onnxshift.models._roi import deform_ps_roi_pool, deform_roi_pool
 
 __all__ = [
     "birefnet_pyramid",
@@ -27,8 +29,11 @@ __all__ = [
     "centernet_neck",
     "conv_blur_pool",
     "deform_conv",
+    "deform_ps_roi_pool",
+    "deform_roi_pool",
     "deformable_block",
     "example_inputs",
+    "gather_form",
     "max_blur_pool",
     "mobilenet_v2",
     "per_channel_block",

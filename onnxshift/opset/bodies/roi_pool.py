@@ -6,7 +6,7 @@ Arrays of axes are in the order y, x. Positions are computed in the order of doc
 from collections.abc import Sequence
 
 from onnx import TensorProto
-from onnxscript import graph, script
+from onnxscript import BOOL, INT64, graph, script
 from onnxscript import opset19 as op
 
 from onnxshift.opset.bodies.common import checked_zero, column, coordinates, product, widen
@@ -19,9 +19,9 @@ def integer(x):
 
 @script(default_opset=op)
 def taps(origins, step, count, size, sensitive):
-    """Each bin's pixels and weights along one axis: `[classes, bins, 1]` origins give `[classes, bins, taps]`.
+    """Pixels and weights along one axis: `[classes, bins, 1]` origins give `[classes, bins, taps]`.
 
-    A tap that reads no pixel has a large negative index.
+    A tap that reads no pixel has the index -1.
     """
     last = widen(size - 1)
     margin = 1.0 - 0.5 * sensitive
@@ -38,7 +38,7 @@ def taps(origins, step, count, size, sensitive):
     divisor = op.Max(counted * sensitive + count * (1.0 - sensitive), 1.0)
     weights = op.Concat(1.0 - (positions - low), positions - low, axis=2) / divisor
     read = op.Concat(inside, op.And(inside, positions > low), axis=2)
-    return op.Where(read, integer(op.Concat(low, low + 1.0, axis=2)), -(2**41)), weights
+    return op.Where(read, integer(op.Concat(low, low + 1.0, axis=2)), -1), weights
 
 
 @script(default_opset=op)
@@ -65,7 +65,7 @@ def pool(
     bins = coordinates(pooled)
 
     # An invalid box becomes a valid one with its samples outside the map. One more such box follows the
-    # last, since Scan cannot run zero times.
+    # last, so that the loop always runs.
     corners = op.Pad(corners * widen(op.Constant(value_float=spatial_scale)) - 0.5, [0, 0, 1, 0])
     images = op.Pad(widen(op.Gather(rois, [0], axis=1)), [0, 0, 1, 0], widen(-1.0))
     start = op.Gather(corners, [1, 0], axis=1)
@@ -104,24 +104,26 @@ def pool(
     rows = op.Pad(op.Flatten(op.Transpose(rows, perm=[0, 2, 1]), axis=2), [0, 0, 1, 0])
     group = bins * column(groups) / column(pooled)
     first_rows = (op.Gather(group, 0) * op.Gather(groups, 1) + op.Gather(group, 1)) * height * width
-    first_rows = op.Unsqueeze(column(op.Range(0, op.Squeeze(classes), 1) * class_rows) + first_rows, [2])
+    first_rows = op.Unsqueeze(column(op.Range(0, op.Squeeze(classes), 1) * class_rows) + first_rows, [2, 3])
     image_rows = integer(op.Where(valid, images, 0.0)) * classes * class_rows
 
     @graph()
-    def pool_box(origin, box_step, box_counts, image_row):
+    def pool_box(r: INT64, keep_going: BOOL):
+        origin, box_step, box_counts = op.Gather(origins, r), op.Gather(step, r), op.Gather(counts, r)
         y, down = taps(
             op.Gather(origin, 0), op.Gather(box_step, 0), op.Gather(box_counts, 0), height, sensitive
         )
         x, across = taps(
             op.Gather(origin, 1), op.Gather(box_step, 1), op.Gather(box_counts, 1), width, sensitive
         )
-        index = op.Unsqueeze(first_rows + image_row + y * width, [3]) + op.Unsqueeze(x, [2])
+        y, x = op.Unsqueeze(y, [3]), op.Unsqueeze(x, [2])
+        index = op.Where(op.And(y >= 0, x >= 0), first_rows + op.Gather(image_rows, r) + y * width + x, -1)
         weights = op.Reshape(op.Unsqueeze(down, [3]) * op.Unsqueeze(across, [2]), [0, 0, 1, -1])
-        means = op.MatMul(weights, op.Gather(rows, op.Reshape(op.Max(index, -1), [0, 0, -1])))
-        return op.Transpose(op.Reshape(means, [0, 0, -1]), perm=[0, 2, 1])
+        means = op.MatMul(weights, op.Gather(rows, op.Reshape(index, [0, 0, -1])))
+        means = op.Transpose(op.Reshape(means, [0, 0, -1]), perm=[0, 2, 1])
+        return op.Identity(keep_going), op.Reshape(means, op.Concat(channels, pooled, axis=0))
 
-    boxes = op.Scan(origins, step, counts, image_rows, body=pool_box, num_scan_inputs=4)
-    boxes = op.Reshape(boxes, op.Concat([-1], channels, pooled, axis=0))
+    boxes = op.Loop(op.Squeeze(box_count + 1), None, body=pool_box)
     return op.CastLike(op.Slice(boxes, [0], [-1], [0]), X)
 
 
