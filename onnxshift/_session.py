@@ -21,7 +21,10 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     # The base class calls this at creation, from `set_providers` and when it falls back to another provider.
     # So each set of providers gets the graph that suits it, and no rewritten copy stays in memory.
-    def _create_inference_session(self, providers: Sequence[Any] | None, *arguments: Any) -> None:
+    def _create_inference_session(
+        self, providers: Sequence[Any] | None, provider_options: Any, disabled_optimizers: Any = None
+    ) -> None:
+        arguments = provider_options, disabled_optimizers
         path, content = self._model_path, self._model_bytes
         source = path or content or b""
         if not may_hold_ours(source):
@@ -32,7 +35,7 @@ class InferenceSession(onnxruntime.InferenceSession):
 
         self._sess_options = options = self._sess_options or onnxruntime.SessionOptions()
         try:
-            with session_model(source, options, providers or ()) as model:
+            with session_model(source, options, providers or (), tune=not disabled_optimizers) as model:
                 self._model_path = model if isinstance(model, str) else None
                 self._model_bytes = model if isinstance(model, bytes) else None
                 super()._create_inference_session(providers, *arguments)

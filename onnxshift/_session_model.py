@@ -15,7 +15,7 @@ from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import load_model, runnable, save_model
 from onnxshift._library import build_info, register
-from onnxshift.rewrite import conv_blur_pool, lower_ir, optimize_ir
+from onnxshift.rewrite import conv_blur_pool, cpu, lower_ir, optimize_ir
 from onnxshift.rewrite.pipeline import has_our_nodes
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -27,7 +27,7 @@ _COLLECT_BYTES = 16 << 20
 
 @contextlib.contextmanager
 def session_model(
-    source: str | bytes, options: onnxruntime.SessionOptions, providers: Sequence[Any]
+    source: str | bytes, options: onnxruntime.SessionOptions, providers: Sequence[Any], tune: bool = True
 ) -> Iterator[str | bytes]:
     """Yields the path or bytes to create the session from, and registers the library if that is needed."""
     try:
@@ -42,7 +42,7 @@ def session_model(
         return
 
     saved = options.optimized_model_filepath
-    rewritten = _rewrite(model, _provider(providers, options), bool(saved))
+    rewritten = _rewrite(model, _provider(providers, options), bool(saved), tune and _may_tune(options))
     del model
     if rewritten is None:
         yield source
@@ -58,7 +58,7 @@ def session_model(
         _make_portable(Path(saved), options)
 
 
-def _rewrite(model: ir.Model, provider: str, will_be_saved: bool) -> ir.Model | None:
+def _rewrite(model: ir.Model, provider: str, will_be_saved: bool, tune: bool) -> ir.Model | None:
     """Returns the model to load, or None where the original is as good."""
     on_cpu = provider == _CPU
     has_kernels = on_cpu or (provider == _CUDA and build_info()["cuda"] is not None)
@@ -77,12 +77,13 @@ def _rewrite(model: ir.Model, provider: str, will_be_saved: bool) -> ir.Model | 
         opset.embed(model)  # Raises the opset now, before the runtime adds nodes of its own.
         return model
     opset.complete(model)
-    return _tune_for_cpu(model) if on_cpu else model
+    return cpu.specialize(model) if on_cpu and tune else model
 
 
-def _tune_for_cpu(model: ir.Model) -> ir.Model:
-    """The place for what holds on this machine only. The model is never saved."""
-    return model
+def _may_tune(options: onnxruntime.SessionOptions) -> bool:
+    """Tuning runs all of the runtime's own optimizers, so the caller must not have turned any off."""
+    everything = options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    return everything and not _config_entry(options, "optimization.disable_specified_optimizers")
 
 
 def _provider(providers: Sequence[Any], options: onnxruntime.SessionOptions) -> str:

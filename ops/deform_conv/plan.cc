@@ -10,7 +10,7 @@ ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 // A pass is deep enough to hide the loads and stores of its sums, and no deeper, to stay in cache.
-const int kWideDepth = 288, kThinDepth = 144;
+constexpr int kWideDepth = kVectorBytes == 64 ? 576 : 288, kThinDepth = 144;
 
 // Too few channels share an offset to fill even 16 bytes, so each is a plane of its own.
 bool is_planar(const DeformProblem& problem) {

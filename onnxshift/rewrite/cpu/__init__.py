@@ -1,0 +1,25 @@
+"""Tunes an optimized model for one CPU session. The result fits this machine only, so it is never saved."""
+
+import onnx_ir as ir
+
+from onnxshift.rewrite.cpu import blocked, fields, runtime, winograd
+from onnxshift.rewrite.graph import is_op
+
+
+def specialize(model: ir.Model) -> ir.Model:
+    """Takes a model whose nodes are complete, and may change it. The one returned computes the same."""
+    has_float_conv = any(is_op(n, "Conv") and n.outputs[0].dtype == ir.DataType.FLOAT for n in model.graph)
+    # How the runtime optimizes a quantized graph depends on settings that only the caller's options hold.
+    if not has_float_conv or any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()):
+        return model
+    fields.merge(model)
+    if (block := runtime.block_size()) is None:
+        return model
+    blocked.mark_outputs(model)
+    optimized = runtime.optimize(model)
+    if optimized is None:
+        blocked.remove_marks(model)
+        return model
+    blocked.remove_reorders(optimized, block)
+    winograd.replace_convolutions(optimized, block)
+    return optimized

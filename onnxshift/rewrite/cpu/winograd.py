@@ -1,0 +1,55 @@
+"""Runs a network's blocked 3x3 convolutions on the Winograd kernel that ConvBlurPool uses."""
+
+import math
+
+import onnx_ir as ir
+
+from onnxshift.rewrite.constants import constant, static_dim
+from onnxshift.rewrite.cpu.runtime import BLOCKED_DOMAIN, unblock_filters
+from onnxshift.rewrite.graph import add_constant, attribute, input_at, is_op, replace_node
+
+SESSION_DOMAIN = "ai.onnxshift.session"
+_ACTIVATIONS = {"": "none", "Relu": "relu", "LeakyRelu": "leaky_relu", "Clip": "clip"}
+# Below this, reading the larger weights costs more than the multiplies save.
+_FEWEST_PIXELS = 160
+
+
+def replace_convolutions(model: ir.Model, block: int) -> None:
+    """The runtime has already folded batch norms, residual sums and activations into these nodes."""
+    for node in [node for node in model.graph if is_op(node, "Conv", domain=BLOCKED_DOMAIN)]:
+        if not _is_plain_3x3(node, block) or _is_small(node.outputs[0]):
+            continue
+        if (filters := constant(node.inputs[1])) is None:
+            continue
+        padding = attribute(node, "auto_pad", "NOTSET")
+        attributes = {
+            "conv_pads": attribute(node, "pads", [0] * 4)
+            if padding == "NOTSET"
+            else [int(padding != "VALID")] * 4,
+            "activation": _ACTIVATIONS[attribute(node, "activation", "")],
+            **dict(zip(("alpha", "beta"), attribute(node, "activation_params", ()), strict=False)),
+            "session_x_block": block,
+            "session_y_block": block,
+        }
+        weights = add_constant(node, "filters", unblock_filters(filters, block))
+        inputs = [node.inputs[0], weights, input_at(node, 2), input_at(node, 3)]
+        replace_node(node, "Conv3x3", inputs, attributes, domain=SESSION_DOMAIN)
+        model.opset_imports[SESSION_DOMAIN] = 1
+
+
+def _is_plain_3x3(node: ir.Node, block: int) -> bool:
+    weights = node.inputs[1]
+    return (
+        (static_dim(weights, 2), static_dim(weights, 3)) == (3, 3)
+        and (static_dim(weights, 1) or 0) >= block  # With fewer channels the input is not blocked.
+        and attribute(node, "group", 1) == 1
+        and all(step == 1 for name in ("strides", "dilations") for step in attribute(node, name, ()))
+        and all(0 <= pad <= 2 for pad in attribute(node, "pads", ()))
+        and attribute(node, "activation", "") in _ACTIVATIONS
+    )
+
+
+def _is_small(output: ir.Value) -> bool:
+    """The kernel decides for itself where the size is dynamic."""
+    sizes = [static_dim(output, axis) for axis in (0, 2, 3)]
+    return None not in sizes and math.prod(size or 0 for size in sizes) < _FEWEST_PIXELS

@@ -1,0 +1,145 @@
+"""What a CPU session does on top of `optimize`: merged offset convolutions, the blocked layout, Winograd."""
+
+import collections
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnxshift
+from onnxshift import models, opset
+from onnxshift._files import load_model
+from onnxshift._measure.error import relative_error
+from onnxshift.rewrite import cpu, optimize_ir
+from onnxshift.rewrite.cpu.runtime import block_size
+
+needs_blocks = pytest.mark.skipif(block_size() is None, reason="the runtime has no blocked layout here")
+SMALL, PARSED = (2, 32, 19, 23), (1, 32, 17, 21)
+
+
+def tuned_ops(model):
+    model = load_model(model)
+    optimize_ir(model, fuse_between_convs=True)
+    opset.complete(model)
+    return collections.Counter(node.op_type for node in cpu.specialize(model).graph)
+
+
+def assert_same_as_reference(model):
+    """The oracle is the numpy reference for our layers, and onnx's own evaluator for the rest."""
+    x = np.random.default_rng(0).standard_normal(PARSED, np.float32)
+    feeds = {"x": x} if model.graph.name == "g" else models.example_inputs(model)
+    fused = onnxshift.optimize(model)
+    del fused.functions[:]
+    expected = onnx.reference.ReferenceEvaluator(fused, new_ops=onnxshift.reference.OPS).run(None, feeds)
+    assert (
+        relative_error(onnxshift.InferenceSession(model.SerializeToString()).run(None, feeds), expected)
+        < 1e-5
+    )
+
+
+def parse(body, outputs="y", **weights):
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 19, "ai.onnxshift": 1]> g (float{list(PARSED)} x) => ({outputs}) {{{body}}}'
+    )
+    rng = np.random.default_rng(3)
+    for name, value in weights.items():
+        array = (0.1 * rng.standard_normal(value)).astype(np.float32) if isinstance(value, tuple) else value
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def blur_filter(channels):
+    return np.tile(np.outer([1, 2, 1], [1, 2, 1]).astype(np.float32) / 16, (channels, 1, 1, 1))
+
+
+@needs_blocks
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("build", "reorders"),
+    [
+        (lambda **o: models.resnet((1, 3, 67, 75), 10, width=16, classes=5, **o), 1),
+        (lambda **o: models.resnet((1, 3, 40, 33), 10, width=16, classes=5, deformable=True, **o), 1),
+        (lambda **o: models.centernet_neck(SMALL, (16, 48), **o), 1),
+        (lambda **o: models.birefnet_pyramid(SMALL, 16, (1, 3, 5), **o), 2),
+    ],
+)
+def test_a_network_is_reordered_only_at_its_ends(build, reorders, dynamic):
+    model = build(dynamic=dynamic)
+    ops = tuned_ops(model)
+    assert ops["ReorderInput"] + ops["ReorderOutput"] == reorders
+    assert ops["Conv3x3"] > 0
+    assert ops["Sigmoid"] == ops["MaxPool"] == 0
+    assert_same_as_reference(model)
+
+
+@pytest.mark.parametrize("channels", [4, 20, 24, 32, 37])
+@pytest.mark.parametrize("filters", [3, 16, 40])
+def test_channels_that_fill_no_block(channels, filters):
+    assert_same_as_reference(models.centernet_neck((1, channels, 14, 13), (filters, channels)))
+    body = f"""a = Conv(x, first)
+               b = Conv<group={channels}, strides=[2, 2], pads=[1, 1, 1, 1]>(a, blur, bias)
+               y = Conv(b, last)"""
+    weights = {"first": (channels, 32, 1, 1), "bias": (channels,), "last": (filters, channels, 1, 1)}
+    model = parse(body, outputs="y, b", blur=blur_filter(channels), **weights)
+    assert tuned_ops(model)["BlurPool"] == 1
+    assert_same_as_reference(model)
+
+
+PACKED = """all = Conv<pads=[1, 1, 1, 1]>(x, field, field_bias)
+            a, b, logits = Split<axis=1, num_outputs=3>(all)
+            offset = Concat<axis=1>({order})
+            gate = Sigmoid(logits)
+            mask = Mul(gain, gate)
+            y = DeformConv<pads=[1, 1, 1, 1]>(x, w, offset, bias, mask)"""
+PACKED_WEIGHTS = {"field": (27, 32, 3, 3), "field_bias": (27,), "w": (16, 32, 3, 3), "bias": (16,)}
+
+
+@pytest.mark.parametrize("order", ["a, b", "b, a", "logits, a"])
+@pytest.mark.parametrize("outputs", ["y", "y, gate"])
+def test_a_split_convolution_feeds_the_layer_directly_unless_something_else_reads_it(order, outputs):
+    model = parse(PACKED.format(order=order), outputs=outputs, gain=np.float32(2), **PACKED_WEIGHTS)
+    assert tuned_ops(model)["Split"] == (outputs != "y")
+    assert_same_as_reference(model)
+
+
+def test_saturated_mask_logits():
+    weights = PACKED_WEIGHTS | {"field_bias": np.float32([0] * 18 + [-1e4, -90, -20, -5, 0, 5, 20, 90, 1e4])}
+    assert_same_as_reference(parse(PACKED.format(order="a, b"), gain=np.float32(1), **weights))
+
+
+def test_padding_does_not_hide_offsets_of_the_wrong_depth():
+    body = """offset = Conv<pads=[1, 1, 1, 1]>(x, field)
+              y = ai.onnxshift.DeformConv<pads=[1, 1, 1, 1]>(x, w, offset)"""
+    model = parse(body, outputs="float[1, 16, 17, 21] y", field=(20, 32, 3, 3), w=(16, 32, 3, 3))
+    with pytest.raises(Exception, match="offset"):
+        session = onnxshift.InferenceSession(opset.attach(model).SerializeToString())
+        session.run(None, {"x": np.ones(PARSED, np.float32)})
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_winograd_keeps_a_bad_pixel_to_the_outputs_that_read_it(value):
+    body = """a = Conv<pads=[1, 1, 1, 1]>(x, w)
+              y = Add(a, x)
+              b = Pad<mode="reflect">(y, pads)
+              z = Conv<group=32, strides=[2, 2]>(b, blur)"""
+    model = parse(
+        body, outputs="y, z", w=(32, 32, 3, 3), pads=np.array([0, 0, 1, 1] * 2), blur=blur_filter(32)
+    )
+    x = np.random.default_rng(0).standard_normal(PARSED, np.float32)
+    x[0, 5, 9, 10] = value
+    y, _ = onnxshift.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    expected, _ = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    assert (~np.isfinite(y)).sum() == 32 * 9
+    np.testing.assert_allclose(y, expected, atol=1e-4)
+
+
+def test_a_session_with_optimizers_turned_off_is_not_tuned(monkeypatch):
+    monkeypatch.setattr(cpu, "specialize", lambda _: pytest.fail("the session was tuned"))
+    model = models.centernet_neck(SMALL, (16,))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    feeds, content = models.example_inputs(model), model.SerializeToString()
+    first = onnxshift.InferenceSession(content, options).run(None, feeds)
+    second = onnxshift.InferenceSession(content, disabled_optimizers={"NchwcTransformer"}).run(None, feeds)
+    assert relative_error(first, second) < 1e-6
