@@ -4,9 +4,11 @@ import functools
 import time
 from collections.abc import Callable
 
+import numpy as np
 import onnx
 import typer
-from engines import OPENVINO, OURS, STOCK, engines, in_session, milliseconds, print_header, print_row
+from engines import OPENVINO, OURS, STOCK, engines, in_session
+from tables import milliseconds, print_header, print_row
 
 from onnxshift import models
 from onnxshift._measure.timing import take_turns
@@ -22,6 +24,11 @@ def from_timm(name: str) -> onnx.ModelProto:
     network = timm.create_model(name).eval()
     example = (torch.randn(1, 3, 224, 224),)
     return torch.onnx.export(network, example, input_names=["input"], verbose=False).model_proto
+
+
+def random_feeds(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
+    return {"input": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
 def resnet(depth: int, **settings: object) -> Builder:
@@ -42,7 +49,7 @@ NETWORKS: dict[str, tuple[Builder, Builder | None]] = {
 
 def creation_seconds(model: onnx.ModelProto, threads: int, ours: bool) -> float:
     """Includes the first run, in which onnxshift packs its weights."""
-    feeds = models.example_inputs(model)
+    feeds = random_feeds(model)
     start = time.perf_counter()
     in_session(model, feeds, threads, ours)()
     return time.perf_counter() - start
@@ -50,14 +57,21 @@ def creation_seconds(model: onnx.ModelProto, threads: int, ours: bool) -> float:
 
 def main(threads: int = 2, only: str = "", seconds: float = 1.5) -> None:
     print_header(
-        "Network", f"{OURS} (ms)", STOCK, OPENVINO, f"Speed-up on {STOCK}", "Plain twin (ms)", "Over the twin",
-        "Load and first run (ms)", f"In {STOCK}",
-    )  # fmt: skip
+        "Network",
+        f"{OURS} (ms)",
+        STOCK,
+        OPENVINO,
+        f"Speed-up on {STOCK}",
+        "Plain twin (ms)",
+        "Over the twin",
+        "Load and first run (ms)",
+        f"In {STOCK}",
+    )
     for name, (build, build_twin) in NETWORKS.items():
         if only not in name:
             continue
         model = build()
-        feeds = models.example_inputs(model)
+        feeds = random_feeds(model)
         found = engines(model, feeds, threads, 1e-4)
         if build_twin:
             found["twin"] = in_session(build_twin(), feeds, threads)

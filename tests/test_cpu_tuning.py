@@ -40,7 +40,8 @@ def assert_same_as_reference(model):
 
 def parse(body, outputs="y", **weights):
     model = onnx.parser.parse_model(
-        f'<ir_version: 9, opset_import: ["": 19, "ai.onnxshift": 1]> g (float{list(PARSED)} x) => ({outputs}) {{{body}}}'
+        '<ir_version: 9, opset_import: ["": 19, "ai.onnxshift": 1]>'
+        f"g (float{list(PARSED)} x) => ({outputs}) {{{body}}}"
     )
     rng = np.random.default_rng(3)
     for name, value in weights.items():

@@ -6,6 +6,7 @@ activations after it stay in that layout.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -142,7 +143,7 @@ def _blocked_source(value: ir.Value | None) -> tuple[ir.Value | None, int]:
     return reorder.inputs[0], attribute(reorder, "channels")
 
 
-def _append(node: ir.Node, op_type: str, attributes: dict[str, object], domain: str) -> ir.Value:
+def _append(node: ir.Node, op_type: str, attributes: dict[str, Any], domain: str) -> ir.Value:
     """Puts a new node between `node` and its readers. The new output takes over the old one's name."""
     old = node.outputs[0]
     assert node.graph is not None
