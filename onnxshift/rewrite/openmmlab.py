@@ -7,6 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxshift import opset
+from onnxshift._errors import OnnxShiftError
+from onnxshift.reference import SPECS
 from onnxshift.rewrite.constants import is_absent, static_dim, without_zeros
 from onnxshift.rewrite.graph import (
     add_constant,
@@ -22,6 +24,7 @@ from onnxshift.rewrite.report import Declined, Report
 _DOMAINS = ("mmcv", "mmdeploy")
 _INTERPOLATIONS = {0: "linear", 1: "nearest", 2: "cubic"}
 _BORDERS = {0: "zeros", 1: "border", 2: "reflection"}
+_INTS, _FLOAT = ir.AttributeType.INTS, ir.AttributeType.FLOAT
 _FAR_OUTSIDE = -60000.0  # An offset that float16 holds.
 
 # Standard ops with the output shape of each node. They are for shape inference alone, and never run.
@@ -81,18 +84,19 @@ def _deform_conv(node: ir.Node, report: Report) -> None:
         bias = input_at(node, 4)
     if attribute(node, "bias"):
         raise Declined("it claims a bias, and has no input for one")
-    padding = _required(node, "padding")
+    padding = _required(node, "padding", _INTS)
     if np.size(padding) == 4 and padding[::2] == padding[1::2]:  # mmdeploy writes [h, h, w, w].
         padding = padding[::2]
     attributes: dict[str, Any] = {
-        "strides": _pair("stride", _required(node, "stride")),
-        "dilations": _pair("dilation", _required(node, "dilation")),
+        "strides": _pair("stride", _required(node, "stride", _INTS)),
+        "dilations": _pair("dilation", _required(node, "dilation", _INTS)),
         "pads": _pair("padding", padding) * 2,
         "group": _required(node, "groups"),
         "offset_group": _required(node, "deform_groups"),
     }
     kernel = [static_dim(weight, axis) or 1 for axis in (2, 3)]
-    require_supported(_dtype(node), kernel, _steps(attributes), x)
+    _require_valid("DeformConv", attributes)
+    require_supported(_dtype(node), kernel, x=x)
     bias = without_zeros(bias, static_dim(weight, 0))
     report.fuse(replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes), node.op_type)
 
@@ -111,12 +115,13 @@ def _dcnv3(node: ir.Node, report: Report) -> None:
         "pads": pads * 2,
         "group": channels,
         "offset_group": groups,
-        "offset_scale": float(_required(node, "offset_scale")),
+        "offset_scale": float(_required(node, "offset_scale", _FLOAT)),
         "offset_order": "xy",
         "channels_last": 1,
     }
     dtype = _dtype(node)
-    require_supported(dtype, kernel, _steps(attributes), x)
+    _require_valid("DeformConv", attributes)
+    require_supported(dtype, kernel, x=x)
     assert dtype is not None
     if channels < 1 or static_dim(x, 3) not in (None, channels):
         raise Declined("group times group_channels is not the number of channels")
@@ -159,10 +164,11 @@ def _roi_pool(node: ir.Node, report: Report) -> None:
     require_supported(_dtype(node), x=x)
     attributes = {
         "pooled_shape": [_required(node, "pooled_height"), _required(node, "pooled_width")],
-        "spatial_scale": float(_required(node, "spatial_scale")),
-        "sampling_ratio": max(int(_required(node, "sampling_ratio")), 0),  # Written as a float.
-        "offset_scale": float(_required(node, "gamma")),
+        "spatial_scale": float(_required(node, "spatial_scale", _FLOAT)),
+        "sampling_ratio": max(int(_required(node, "sampling_ratio", _FLOAT)), 0),  # Written as a float.
+        "offset_scale": float(_required(node, "gamma", _FLOAT)),
     }
+    _require_valid("DeformRoIPool", attributes)
     inputs = [x, rois, None if is_absent(offset) else offset]
     report.fuse(replace_node(node, "DeformRoIPool", inputs, attributes), node.op_type)
 
@@ -189,11 +195,14 @@ def _inputs(node: ir.Node, required: int, optional: int = 0) -> list[ir.Value]:
     return values
 
 
-def _required(node: ir.Node, name: str) -> Any:
-    """These ops have no defaults: their exporters write every attribute."""
+def _required(node: ir.Node, name: str, *kinds: ir.AttributeType) -> Any:
+    """These ops have no defaults: their exporters write every attribute. `kinds` are taken beside INT."""
     if name not in node.attributes:
         raise Declined(f"it lacks the attribute {name}")
-    return attribute(node, name)
+    value = attribute(node, name)
+    if node.attributes[name].type not in (ir.AttributeType.INT, *kinds) or not np.isfinite(value).all():
+        raise Declined(f"its {name} is {value!r}")
+    return value
 
 
 def _pair(name: str, value: int | list[int]) -> list[int]:
@@ -204,8 +213,11 @@ def _pair(name: str, value: int | list[int]) -> list[int]:
     return [values[0], values[-1]]
 
 
-def _steps(attributes: dict[str, Any]) -> list[int]:
-    return attributes["strides"] + attributes["dilations"] + attributes["pads"]
+def _require_valid(op_type: str, attributes: dict[str, Any]) -> None:
+    try:
+        SPECS[op_type].create(attributes, 2)
+    except OnnxShiftError as error:
+        raise Declined(str(error)) from None
 
 
 def _dtype(node: ir.Node) -> ir.DataType | None:

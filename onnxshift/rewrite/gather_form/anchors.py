@@ -88,7 +88,8 @@ def reshaped_to(value: ir.Value | None, what: str) -> list[int]:
         if -1 not in sizes[1:]:
             return sizes
     reshape = producer(value, "Reshape")
-    return require_constant(reshape and input_at(reshape, 1), f"the shape of {what}").ravel().tolist()
+    target = input_at(reshape, 1) if reshape else None
+    return require_constant(target, f"the shape of {what}").ravel().tolist()
 
 
 def _gather_before(value: ir.Value | None) -> ir.Node | None:

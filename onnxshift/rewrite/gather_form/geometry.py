@@ -19,7 +19,8 @@ def read(layer: Anchors, padded: dict[int, int]) -> dict[str, list[int]]:
     # Each coordinate as [tap, output, the axes that it must not depend on].
     coordinates = grid[:, :, :, 0].transpose(1, 3, 0, 2, 4), grid[:, :, :, 1].transpose(2, 4, 0, 1, 3)
     strides, dilations, begins, ends = zip(
-        *(_read_axis(coordinates[a], *layer.pads[a::2], padded[a]) for a in (0, 1)), strict=True
+        *(_read_axis(coordinates[a], layer.pads[a], layer.pads[2 + a], padded[a]) for a in (0, 1)),
+        strict=True,
     )
     return {"strides": list(strides), "dilations": list(dilations), "pads": [*begins, *ends]}
 
