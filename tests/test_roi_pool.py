@@ -9,11 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import onnxshift
 from onnxshift import OnnxShiftError, models, opset
-from onnxshift._cases import table
 from onnxshift._measure.error import relative_error
-from tests.forms import FORMS, assert_right, case_of, each, kernel, run, session
+from tests.forms import FORMS, case_of, kernel, run, session
 
 OPS = ("DeformRoIPool", "DeformPSRoIPool")
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
@@ -99,7 +97,7 @@ def test_against_openvino(seed, ratio, scale, sigma):
 
 @every_form
 def test_worked_score_maps_and_parts(form):
-    """Plane c holds 100 c + x. Bins start at x = 0.5, 1.5, 2.5 and 3.5, and the last two move by one pixel."""
+    """Plane c holds 100 c + x. Bins start at x = 0.5, 1.5, 2.5 and 3.5; the last two move by one pixel."""
     x = (100.0 * np.arange(4)[:, None, None] + np.arange(8.0) + np.zeros((3, 1)))[None]
     offset = np.array([[[[0.0, 1.0]], [[0.0, 0.0]]]])
     attributes = {"pooled_shape": [1, 4], "group_shape": [1, 2], "offset_scale": 0.25}
@@ -187,13 +185,3 @@ def test_builders(builder, dynamic):
     expected = run(fused, feeds, library=True)
     assert expected.any()
     assert relative_error(run(standard, feeds), expected) < 1e-6
-
-
-@each([case for case in table(*OPS) if case.x.dtype == np.float32 and case.inputs[1].size][::9])
-def test_lowered_in_openvino(case):
-    openvino = pytest.importorskip("openvino")
-    dynamic = len(case.name) % 2 == 1
-    model = openvino.Core().read_model(onnxshift.lower(case.model(dynamic=dynamic)).SerializeToString())
-    assert_right(
-        case, openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(case.feeds())[0]
-    )

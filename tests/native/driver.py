@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from onnxshift._cases import Case
 from onnxshift.reference import SPECS
 
 Command = Sequence[str | Path]
+_ONNX_TYPES = {"float32": 1, "float16": 10, "float64": 11}
 
 
 def _words(*words: object) -> bytes:
@@ -27,7 +27,7 @@ def _attribute(value: object) -> bytes:
 
 
 def encode(case: Case) -> bytes:
-    parts = [_words(case.op_type, onnx.helper.np_dtype_to_tensor_dtype(case.x.dtype), len(case.attributes))]
+    parts = [_words(case.op_type, _ONNX_TYPES[case.x.dtype.name], len(case.attributes))]
     parts += [_words(name) + _attribute(value) for name, value in case.attributes.items()]
     parts.append(_words(len(case.inputs)))
     for name, given in zip(SPECS[case.op_type].INPUTS, case.inputs, strict=True):

@@ -87,7 +87,8 @@ def pool(
 
     # [R + 1, 2, classes, bins, 1]
     moves = op.Reshape(widen(offset), [-1])
-    moves = op.Pad(moves, op.Concat([0], (box_count + 1) * product(parts) - op.Shape(moves), axis=0))
+    missing = (box_count + 1) * product(parts) - op.Shape(moves)
+    moves = op.Concat(moves, op.Expand(widen(0.0), missing), axis=0)
     part_shape = op.Slice(parts, [1], [3])
     moves = op.Reshape(moves, op.Concat([-1], classes, [2], product(part_shape), axis=0))
     part = bins * column(part_shape) / column(pooled)
@@ -120,10 +121,10 @@ def pool(
         index = op.Where(op.And(y >= 0, x >= 0), first_rows + op.Gather(image_rows, r) + y * width + x, -1)
         weights = op.Reshape(op.Unsqueeze(down, [3]) * op.Unsqueeze(across, [2]), [0, 0, 1, -1])
         means = op.MatMul(weights, op.Gather(rows, op.Reshape(index, [0, 0, -1])))
-        means = op.Transpose(op.Reshape(means, [0, 0, -1]), perm=[0, 2, 1])
-        return op.Identity(keep_going), op.Reshape(means, op.Concat(channels, pooled, axis=0))
+        return op.Identity(keep_going), op.Transpose(op.Reshape(means, [0, 0, -1]), perm=[0, 2, 1])
 
     boxes = op.Loop(op.Squeeze(box_count + 1), None, body=pool_box)
+    boxes = op.Reshape(boxes, op.Concat([-1], channels, pooled, axis=0))
     return op.CastLike(op.Slice(boxes, [0], [-1], [0]), X)
 
 
