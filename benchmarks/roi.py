@@ -5,23 +5,19 @@ OpenVINO's DeformablePSROIPooling. Results are compared before they are timed.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx
 import openvino
 import typer
+from engines import OPENVINO, OURS, STOCK, Engine, in_openvino, in_session
+from tables import milliseconds, print_header, print_row
 
-import onnxshift
 from onnxshift._cases import Case
 from onnxshift._measure.error import relative_error
-from onnxshift._measure.runtime import open_session, quiet_options
 from onnxshift._measure.timing import take_turns
 
-Engine = Callable[[], Any]
 BINS, STRIDE = 7, 8
 
 
@@ -62,12 +58,6 @@ def make_case(row: Row) -> Case:
     return Case("roi", "DeformPSRoIPool" if row.classes else "DeformRoIPool", (x, rois, offset), attributes)
 
 
-def in_openvino(model: openvino.Model, inputs: list[np.ndarray], threads: int) -> Engine:
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
-
-
 def roi_align(case: Case, threads: int) -> dict[str, Engine]:
     x, rois, _ = case.inputs
     feeds = {"X": x, "boxes": rois[:, 1:].copy(), "images": rois[:, 0].astype(np.int64)}
@@ -76,11 +66,11 @@ def roi_align(case: Case, threads: int) -> dict[str, Engine]:
         align (float{list(x.shape)} X, float[{len(rois)}, 4] boxes, int64[{len(rois)}] images) => (Y) {{
             Y = RoiAlign<output_height={BINS}, output_width={BINS}, spatial_scale={1 / STRIDE},
                          sampling_ratio={case.spec.sampling_ratio}>(X, boxes, images)
-        }}""").SerializeToString()
-    session = open_session(model, quiet_options(threads))
+        }}""")
+    converted = openvino.Core().read_model(model.SerializeToString())
     return {
-        "ONNX Runtime": lambda: session.run(None, feeds)[0],
-        "OpenVINO": in_openvino(openvino.Core().read_model(model), list(feeds.values()), threads),
+        STOCK: in_session(model, feeds, threads),
+        OPENVINO: in_openvino(converted, list(feeds.values()), threads),
     }
 
 
@@ -99,25 +89,22 @@ def position_sensitive(case: Case, threads: int) -> dict[str, Engine]:
         BINS,
         parameters[2],
     )
-    return {"OpenVINO": in_openvino(openvino.Model(node, parameters), list(case.inputs), threads)}
+    return {OPENVINO: in_openvino(openvino.Model(node, parameters), list(case.inputs), threads)}
 
 
 def main(threads: int = 1, only: str = "", seconds: float = 1.0) -> None:
-    print("| Layer | onnxshift (ms) | ONNX Runtime | OpenVINO | Ratio |\n|---|---|---|---|---|")
+    print_header("Layer", OURS, STOCK, OPENVINO, "Ratio")
     for name in (name for name in ROWS if only in name):
         case, sensitive = make_case(ROWS[name]), bool(ROWS[name].classes)
-        session = open_session(case.model().SerializeToString(), onnxshift.register(quiet_options(threads)))
-        feeds = case.feeds()
-        peers = (position_sensitive if sensitive else roi_align)(case, threads)
-        (ours,) = session.run(None, feeds if sensitive else feeds | {"offset": 0 * feeds["offset"]})
+        feeds, peers = case.feeds(), (position_sensitive if sensitive else roi_align)(case, threads)
+        comparable = feeds if sensitive else feeds | {"offset": 0 * feeds["offset"]}
+        ours = in_session(case.model(), comparable, threads, ours=True)()
         for peer, run in peers.items():
             if (error := relative_error(ours, run())) > 1e-4:
-                raise SystemExit(f"{name}: {peer} differs by {error:.1e}")
-        times = take_turns({"onnxshift": functools.partial(session.run, None, feeds), **peers}, seconds, 3)
-        columns = ("onnxshift", "ONNX Runtime", "OpenVINO")
-        cells = [f"{1000 * times[engine]:.3g}" if engine in times else "" for engine in columns]
-        ratio = min(times[peer] for peer in peers) / times["onnxshift"]
-        print(f"| {name} | {' | '.join(cells)} | {ratio:.1f} |", flush=True)
+                raise SystemExit(f"{name}: {peer} differs from onnxshift by {error:.1e}")
+        times = take_turns({OURS: in_session(case.model(), feeds, threads, ours=True), **peers}, seconds, 3)
+        cells = (milliseconds(times.get(engine)) for engine in (OURS, STOCK, OPENVINO))
+        print_row(name, *cells, f"{min(times[peer] for peer in peers) / times[OURS]:.1f}")
 
 
 if __name__ == "__main__":

@@ -46,3 +46,14 @@ def build(
         run("cmake", "-GNinja", "-S", source, "-B", folder, *(f"-D{k}={v}" for k, v in settings.items()))
         run("cmake", "--build", folder, "--target", target)
     return folder
+
+
+def runtime_prefix() -> Path:
+    """Where ONNX Runtime's include/ and lib/ are, as conda-forge's onnxruntime-cpp installs them."""
+    if not (prefix := os.environ.get("ONNXSHIFT_ORT_PREFIX")):
+        pytest.skip("set ONNXSHIFT_ORT_PREFIX to an installation of ONNX Runtime's C++ API")
+    return Path(prefix)
+
+
+def runtime_headers() -> Path:
+    return next((runtime_prefix() / "include").rglob("onnxruntime_c_api.h")).parent
