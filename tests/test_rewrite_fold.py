@@ -29,6 +29,7 @@ CONSTANTS = {
     [
         (f"c = {NORM} d = Sub(channel, c) e = Div(d, low) f = Mul(channel, e) y = Clip(f, low, high)", ""),
         ("c = Add(a, channel) d = Sub(c, high) y = Clip(d, , high)", ""),
+        ("top = CastLike(high, x) y = Clip(a, low, top)", ""),
         ("c = LeakyRelu<alpha=0.3>(a) y = Mul(c, channel)", " Mul"),
         ("y = Mul(a, b)", " Mul"),  # This scales columns, though it has as many values as there are channels.
         ("y = Div(channel, a)", " Div"),

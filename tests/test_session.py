@@ -15,6 +15,7 @@ import pytest
 import onnxshift
 from onnxshift import _session_model, models
 from onnxshift._measure.error import relative_error
+from onnxshift._screen import may_hold_ours
 from tests.rewriting import build, noise, our_ops, stock
 
 EXPORTS = Path(__file__).parent / "data" / "exports"
@@ -95,9 +96,21 @@ def test_imports_only_what_the_model_needs(tmp_path):
     script = """import sys, onnxshift
 for path in sys.argv[1:]:
     onnxshift.InferenceSession(path)
-    print("onnx_ir" in sys.modules, "onnxscript" in sys.modules)"""
+    print("onnx" in sys.modules, "onnxscript" in sys.modules)"""
     command = [sys.executable, "-c", script, tmp_path / "learned.onnx", NETWORK]
     assert subprocess.check_output(command, text=True).splitlines() == ["False False", "True False"]
+
+
+def test_the_screen_passes_over_only_whole_files_with_nothing_of_ours():
+    for line in (EXPORTS / "INDEX.tsv").read_text().splitlines():
+        name, _, expect = line.split()
+        assert expect != "fused" or may_hold_ours(str(EXPORTS / f"{name}.onnx")), name
+    content = build("y = Conv<group=4>(x, w)", w=noise(4, 1, 3, 3)).SerializeToString()
+    assert not may_hold_ours(content)
+    assert all(may_hold_ours(content[:size]) for size in range(0, len(content) - 20, 7))
+    branch = "() => (float[?,?,?,?] r) { r = Conv<group=4>(x, w) }"
+    nested = build(f"y = If(flag)<then_branch=a {branch}, else_branch=b {branch}>", inputs=", bool flag")
+    assert may_hold_ours(nested.SerializeToString())
 
 
 @pytest.fixture

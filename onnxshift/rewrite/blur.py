@@ -139,7 +139,8 @@ def _read_input(conv: ir.Node, kernel: list[int], strides: list[int]) -> _Input:
         raise Declined("runtimes disagree on SAME padding when the stride exceeds the filter")
 
     found = _Input(x, Padding("zero", np.reshape(pads, (2, rank))))
-    channels_last, unshared, passed = False, True, []
+    channels_last, unshared = False, True
+    passed: list[ir.Node] = []
     while (node := x.producer()) is not None and node.graph is conv.graph:
         unshared = unshared and (len(x.consumers()) == 1 or is_op(passed[0] if passed else None, "Concat"))
         passed.insert(0, node)

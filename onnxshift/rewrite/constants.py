@@ -17,6 +17,7 @@ _EVALUATED = frozenset({
     "Pow", "Range", "Reciprocal", "ReduceProd", "ReduceSum", "Reshape", "Slice", "Split", "Sqrt", "Squeeze",
     "Sub", "Tile", "Transpose", "Unsqueeze", "Where",
 })  # fmt: skip
+_PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.INT64)
 _MAX_ELEMENTS = 1 << 26
 _MAX_SHAPE_OPERAND = 64
 _KEY = "onnxshift.constant"
@@ -140,6 +141,12 @@ def _dims(value: ir.Value | None) -> np.ndarray | None:
 
 def _evaluate(node: ir.Node) -> list[np.ndarray | None]:
     unknown: list[np.ndarray | None] = [None] * len(node.outputs)
+    if node.op_type == "CastLike":  # The second input gives only its type, so it need not be constant.
+        x, like = (*node.inputs, None, None)[:2]
+        if x is None or like is None or like.dtype not in _PLAIN_TYPES or not _is_known(x):
+            return unknown
+        with np.errstate(all="ignore"):
+            return [_read(x).astype(like.dtype.numpy())] if x.dtype in _PLAIN_TYPES else unknown
     # Picking the static dimensions out of a partly dynamic shape gives a constant.
     picks_dims = node.op_type in ("Gather", "Slice") and _dims(node.inputs[0]) is not None
     if not all(operand is None or _is_known(operand) for operand in node.inputs[int(picks_dims) :]):

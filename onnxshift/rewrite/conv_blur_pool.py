@@ -76,7 +76,7 @@ def _match_conv(conv: ir.Node, between: list[ir.Node]) -> Match | None:
             affine = affine and affine.then(node, node.inputs[0] or conv.outputs[0], 1, 4)
     except Declined:
         return None
-    return affine and Match(conv, between, affine, {"conv_pads": pads, **(activation or {})})
+    return Match(conv, between, affine, {"conv_pads": pads, **(activation or {})}) if affine else None
 
 
 def _rewrite(blur: ir.Node, report: Report) -> None:

@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from onnxshift.opset._nodes import dtype_of
 from onnxshift.rewrite.constants import static_dim, without_zeros
 from onnxshift.rewrite.graph import attribute, input_at, replace_node, require_supported, rewrite_each
 from onnxshift.rewrite.report import Declined, Report
@@ -26,7 +27,7 @@ def _rewrite(node: ir.Node, report: Report) -> None:
     pads = attribute(node, "pads", [0] * 2 * rank)
     kernel = _kernel_shape(node, rank)
 
-    dtype = next((value.dtype for value in node.inputs if value is not None and value.dtype), None)
+    dtype = dtype_of(node)
     require_supported(dtype, kernel or (), strides + dilations + pads, x)
     if min(pads) < 0:
         raise Declined("a pad is negative")
@@ -42,7 +43,8 @@ def _rewrite(node: ir.Node, report: Report) -> None:
         "offset_group": attribute(node, "offset_group", _implied_offset_group(offset, mask, kernel)),
     }
     fused = replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes)
-    fused.outputs[0].dtype = dtype
+    assert dtype is not None
+    fused.outputs[0].dtype = dtype  # Below opset 19, onnx infers nothing for the node.
     report.fuse(fused, "DeformConv")
 
 

@@ -40,7 +40,7 @@ def factor(weights: np.ndarray, tolerance: float | None = None) -> Filter | None
         )
         for taps, scaled in candidates:
             taps = [axis.astype(np.float32) for axis in taps]
-            flat = functools.reduce(np.multiply.outer, taps, np.float64(1)).ravel()
+            flat = functools.reduce(np.multiply.outer, taps, np.ones(1)).ravel()
             scale = (rows @ flat / (flat @ flat) if scaled else np.ones(len(rows))).astype(weights.dtype)
             if (np.linalg.norm(rows - np.outer(scale, flat), axis=1) <= allowed).all():
                 return Filter(taps, scale if scaled else None)

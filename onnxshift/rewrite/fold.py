@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.opset import DOMAIN
+from onnxshift.opset._nodes import dtype_of
 from onnxshift.rewrite.constants import constant, is_absent, require_constant, static_dim
 from onnxshift.rewrite.graph import (
     add_constant,
@@ -113,7 +114,7 @@ def _fold_affine(node: ir.Node, report: Report) -> list[ir.Node]:
     axis = rank - 1 if attribute(node, "channels_last") else 1
     channels = static_dim(node.inputs[1], 0) if deformable else static_dim(node.inputs[0], axis)
     channels = channels or node.meta.get(CHANNELS)
-    dtype = next((value.dtype for value in (y, *node.inputs) if value is not None and value.dtype), None)
+    dtype = dtype_of(node)
     if not channels or dtype is None or rank == 2:
         return []
 
