@@ -16,13 +16,13 @@ constexpr int64_t kBandElements = 2048, kFewestBandRows = 8, kWidest = 8192;
 
 struct Strip {
   Vec<int> taps[kMostTaps];
-  Vec<int> neighbours[kMostWindow - 1]
-                     [2];  // a column's others in the max window, for each of the two vectors
+  // A column's others in the max window, for each of the two vectors.
+  Vec<int> neighbours[kMostWindow - 1][2];
   Range outputs, columns;
 };
 
 // Takes as many outputs from `first` on as fit, which is none for a border that wraps around a long row.
-Strip plan_strip(const BlurAxis& axis, Border border, int first) {
+Strip plan_strip(const BlurAxis& axis, Border border, int first, int most_columns) {
   Strip strip{};
   int low = axis.max.size, high = -1, count = 0;
   bool has_zero = false;
@@ -35,7 +35,7 @@ Strip plan_strip(const BlurAxis& axis, Border border, int first) {
       new_low = std::min(new_low, std::max(column - axis.max.pad, 0));
       new_high = std::max(new_high, std::min(column - axis.max.pad + axis.max.kernel, axis.max.size) - 1);
     }
-    if (new_high - new_low >= 2 * L - has_zero) break;
+    if (new_high - new_low >= std::min(most_columns, 2 * L - has_zero)) break;
     low = new_low, high = new_high;
   }
   if (high < 0) low = high = 0;
@@ -66,7 +66,7 @@ struct Job {
 };
 
 // K taps and a max window of M on both axes. Each output loads `Fresh` rows, and keeps the rest from the
-// last. Unless `Wide`, a row fits in one vector.
+// last. Unless `Wide`, a strip fits in one vector.
 template <int K, int M, int Fresh, bool Wide, class T>
 void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range rows) {
   const BlurProblem& problem = job.problem;
@@ -125,7 +125,7 @@ void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range 
       for (T *target = first_target, *end = target + count * y_pitch; target != end; target += y_pitch) {
         unroll<(sizeof(T) * L + 15) / (Wide ? 16 : 32)>(
             [&](auto line) ONNXSHIFT_LAMBDA { prefetch(x_ahead + 64 * line); });
-        if (Wide) prefetch(y_ahead);
+        if (Wide || Fresh == 1) prefetch(y_ahead);
         x_ahead += x_step, y_ahead += y_step;
         unroll<K - Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[j] = window[j + Fresh]; });
         unroll<Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[K - Fresh + j] = next_row(); });
@@ -162,11 +162,12 @@ void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range 
 template <class T>
 bool run(const BlurProblem& problem, T* y, Runtime& runtime) {
   const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
+  const bool dense = height.blur.stride == 1 && width.blur.stride == 1;  // one vector of columns is enough
   Scratch shared(runtime);
   Strip* strips = shared.take<Strip>(ceil_div(width.blur.output, kFewestOutputs) + 1);
   int64_t strip_count = 0;
   for (int first = 0; first < width.blur.output; first += strips[strip_count++].outputs.count) {
-    strips[strip_count] = plan_strip(width, problem.border, first);
+    strips[strip_count] = plan_strip(width, problem.border, first, dense ? L : 2 * L);
     if (strips[strip_count].outputs.count < std::min(kFewestOutputs, width.blur.output - first)) return false;
   }
   const Job<T> job{problem,
@@ -185,7 +186,7 @@ bool run(const BlurProblem& problem, T* y, Runtime& runtime) {
     constexpr int K = k;
     with_constant<1, 2, 3>(height.max.kernel, [&](auto m) { blur = blur_rows<K, m, 2, true, T>; });
     if (!problem.has_max && width.max.size <= L) blur = blur_rows<K, 1, 2, false, T>;
-    if (height.blur.stride != 2) blur = blur_rows<K, 1, K, true, T>;
+    if (height.blur.stride != 2) blur = dense ? blur_rows<K, 1, 1, false, T> : blur_rows<K, 1, K, true, T>;
   });
   parallel_ranges(runtime, planes * row_tiles, rows_in_task / rows,
                   [&](int64_t begin, int64_t end, Scratch&) {
@@ -210,7 +211,7 @@ bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime) {
       !in_range)
     return false;
   // Where a strip leaves much of its vectors unused, long rows do better in bands.
-  const bool sparse = height.blur.stride == 1 || (L < 16 && width.blur.kernel + width.max.kernel > 5);
+  const bool sparse = L < 16 && (height.blur.stride == 1 || width.blur.kernel + width.max.kernel > 5);
   if (sparse && width.max.size > 48) return false;
   if (problem.dtype == DType::kFloat16) return run(problem, static_cast<Half*>(y), runtime);
   return problem.dtype == DType::kFloat32 && run(problem, static_cast<float*>(y), runtime);

@@ -91,7 +91,8 @@ class Tiling {
         per_image_(tiles_in_image(problem)),
         total_(problem.batch * per_image_) {
     // A larger block reads the weights less often, which matters once they outgrow the cache.
-    const int64_t most = has_large_weights(problem) ? 56 : 30;
+    const int64_t share = total_ * ceil_div(problem.filters, kStrip) / wanted_tasks();
+    const int64_t most = std::clamp<int64_t>(share, 18, has_large_weights(problem) ? 56 : 30);
     blocks = ceil_div(total_, most);
     if (blocks > 1) blocks = round_up(blocks, 2);
     block_tiles_ = ceil_div(total_, blocks);
@@ -238,7 +239,7 @@ bool Winograd::run(const DeformProblem& problem, const float* addend, float* y, 
   const int64_t block_size = kPoints * tiling.input_pitch();
   std::atomic<bool> finite{true};
 
-  if (tiling.blocks >= 8 || strips == 1) {
+  if (tiling.blocks >= wanted_tasks() || strips == 1) {
     parallel_for(runtime, tiling.blocks, [&](int64_t block, Scratch& scratch) {
       float *inputs = scratch.take<float>(block_size),
             *sums = scratch.take<float>(kPoints * tiling.sum_pitch());

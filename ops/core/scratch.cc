@@ -5,6 +5,7 @@
 #include <exception>
 #include <list>
 #include <mutex>
+#include <thread>
 
 namespace onnxshift {
 
@@ -25,6 +26,11 @@ void* Scratch::take_bytes(int64_t count, int64_t size) {
     buffer = {runtime_.allocate(std::max<int64_t>(bytes, 1)), bytes};
   }
   return buffer.data;
+}
+
+int64_t wanted_tasks() {
+  static const int64_t count = std::clamp<int64_t>(2 * std::thread::hardware_concurrency(), 8, 64);
+  return count;
 }
 
 void parallel_for(Runtime& runtime, int64_t count, const std::function<void(int64_t, Scratch&)>& task) {

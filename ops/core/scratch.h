@@ -35,8 +35,11 @@ class Scratch {
   size_t taken_ = 0;
 };
 
+// How many tasks keep this machine's cores evenly busy. The host does not say how many of them it uses.
+int64_t wanted_tasks();
+
 // Runs task(index, scratch) for each index below `count`, and rethrows the first exception.
-// Callers cut their work by its shape alone, so a result never depends on the number of threads.
+// Callers never cut through a sum, so a result does not depend on the tasks or on the number of threads.
 void parallel_for(Runtime& runtime, int64_t count, const std::function<void(int64_t, Scratch&)>& task);
 
 // The same, for items too small to be a task each: `grain` of them make one.

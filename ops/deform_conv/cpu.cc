@@ -9,7 +9,7 @@
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
-constexpr int64_t kWantedTasks = 32;          // enough to keep 16 threads evenly busy
+constexpr int64_t kFewestTiles = 32;          // where the pixels allow, to keep 16 threads evenly busy
 constexpr int64_t kFewestPixels = 48;         // in a tile; with fewer, reading the weights takes over
 constexpr int64_t kThinPixels = 64;           // in a tile of the thin method, whose panel is [depth][this]
 constexpr int64_t kCachedWeights = 64 << 10;  // more than this many are fetched ahead
@@ -65,15 +65,15 @@ class Convolution {
     const bool thin = plan_.method == Method::kThin;
     // Tiles begin on a whole vector, unless the image is so small that this would make them uneven.
     const int64_t unit = thin || pixels >= 1024 ? 16 : 1, units = ceil_div(pixels, unit);
-    const int64_t wanted = std::clamp<int64_t>(images * pixels / kWantedTasks, kFewestPixels, kTilePixels);
+    const int64_t wanted = std::clamp<int64_t>(images * pixels / kFewestTiles, kFewestPixels, kTilePixels);
     const int64_t tiles =
         thin ? ceil_div(pixels, kThinPixels)
              : std::max(ceil_div(units, kTilePixels / unit), pixels / round_up(wanted, unit));
-    // Few tiles are cut by filters as well. Within a group that repeats the sampling, so it is done
-    // sparingly.
-    const bool free_to_cut = problem_.group >= spans;
-    const int64_t most_parts = std::min(spans, problem_.filters / (free_to_cut ? 64 : 128));
-    const int64_t wanted_parts = ceil_div(free_to_cut ? kWantedTasks : kWantedTasks / 4, images * tiles);
+    // Few tiles are cut by filters as well. Within a group that repeats the sampling, which only pays on many
+    // cores.
+    const bool cuts_finely = problem_.group >= spans || wanted_tasks() >= kFewestTiles;
+    const int64_t most_parts = std::min(spans, problem_.filters / (cuts_finely ? 64 : 128));
+    const int64_t wanted_parts = ceil_div(wanted_tasks(), images * tiles);
     const int64_t parts = std::max<int64_t>(std::min(most_parts, wanted_parts), 1);
 
     parallel_for(runtime_, images * tiles * parts, [&](int64_t index, Scratch& scratch) {

@@ -12,25 +12,40 @@ namespace {
 // A pass is deep enough to hide the loads and stores of its sums, and no deeper, to stay in cache.
 constexpr int kWideDepth = kVectorBytes == 64 ? 576 : 288, kThinDepth = 144;
 
-// Too few channels share an offset to fill even 16 bytes, so each is a plane of its own.
-bool is_planar(const DeformProblem& problem) {
-  return problem.offset && problem.channels / problem.offset_group <= 2;
-}
-
-Method choose_method(const DeformProblem& problem, int lanes) {
+// The method for samples that are blended along the channels.
+Method blending_method(const DeformProblem& problem, int lanes) {
   const int64_t channels = problem.channels / problem.group, filters = problem.filters / problem.group;
-  if (is_planar(problem)) return Method::kThin;
   if (channels == 1 && filters == 1) return Method::kDepthwise;
   const bool fills_vectors = 4 * filters >= 3 * round_up(filters, lanes);
   return fills_vectors && (problem.group == 1 || channels >= 8) ? Method::kWide : Method::kThin;
 }
 
+// Whether each channel stays a plane of its own, and is gathered along the pixels. That costs more a sample
+// than a blend, unless few channels share an offset, but a channels-first layer then needs no transpose.
+bool is_planar(const DeformProblem& problem, int lanes) {
+  if (!problem.offset) return false;
+  const int64_t sharing = problem.channels / problem.offset_group;
+  if (sharing <= 2) return true;
+  if (problem.x_layout.block > 1 || problem.y_layout.block > 1) return false;
+  // Measured cycles for one output pixel, apart from the multiplies.
+  constexpr double kGather = 1.4, kCopy = 0.3, kBlend = 2.25, kTranspose = 4;
+  const double corner_rows = problem.taps << (problem.rank - 1),
+               vectors = problem.offset_group * ceil_div(sharing, lanes);
+  const double inputs = 1.0 * problem.axes[0].stride * problem.axes[1].stride * problem.axes[2].stride;
+  const double results = blending_method(problem, lanes) == Method::kThin ? problem.taps * vectors
+                                                                          : 1.0 * problem.filters / lanes;
+  return problem.channels * (corner_rows * kGather + inputs * kCopy) <
+         vectors * (corner_rows * kBlend + inputs * kTranspose) + results * kTranspose;
+}
+
 }  // namespace
 
-Plan::Plan(const DeformProblem& problem, int lanes) : method(choose_method(problem, lanes)) {
+Plan::Plan(const DeformProblem& problem, int lanes) {
+  const bool planar = is_planar(problem, lanes);
+  method = planar ? Method::kThin : blending_method(problem, lanes);
   const int deepest = method == Method::kThin ? kThinDepth : kWideDepth;
   const int vectors = std::clamp(deepest / (std::min(problem.taps, kStepTaps) * lanes), 1, 4);
-  cut_channels(problem, lanes, is_planar(problem) ? 1 : vectors * lanes);
+  cut_channels(problem, lanes, planar ? 1 : vectors * lanes);
   cut_filters(problem, lanes);
   group_steps(problem, method == Method::kDepthwise ? 0 : deepest);
   add_terms(problem);

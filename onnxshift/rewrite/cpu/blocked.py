@@ -26,6 +26,8 @@ from onnxshift.rewrite.graph import (
 )
 
 _BLURS = ("BlurPool", "MaxBlurPool")
+# With so few channels to an offset, the kernel works on planes.
+_PLANAR_CHANNELS = 2
 
 
 def mark_outputs(model: ir.Model) -> None:
@@ -84,6 +86,9 @@ def _join_blur(node: ir.Node, block: int) -> int | None:
 
 def _join_convolution(node: ir.Node, block: int) -> int | None:
     """Blocks each side of a convolution that gains by it. Returns the channels if the output is one."""
+    channels = (static_dim(node.inputs[1], 1) or 0) * attribute(node, "group", 1)
+    if channels <= _PLANAR_CHANNELS * attribute(node, "offset_group", 1):
+        return None
     blocked, channels = _blocked_source(node.inputs[0])
     if blocked is not None and channels % block == 0:
         set_input(node, 0, blocked)
