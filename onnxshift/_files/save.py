@@ -15,10 +15,11 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx.external_data_helper import ExternalDataInfo
 
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import tensors
-from onnxshift._files.atomic import atomic_write, publish, scratch_beside
+from onnxshift._files.atomic import atomic_write, publish, scratch_beside, write_errors
 
 # Past this, weights go to a data file. Protobuf stops at 2 GB, and needs several copies in memory.
 SINGLE_FILE_BYTES = 1 << 30
@@ -52,19 +53,39 @@ def runnable(model: ir.Model, in_file: bool = False) -> Iterator[bytes | str]:
         del proto
         yield content
         return
-    with tempfile.TemporaryDirectory(prefix="onnxshift-") as folder:
-        path = Path(folder, "model.onnx")
-        with atomic_write(path) as scratch:
-            _write_weights(proto, path.with_suffix(".data"), "model.data")
-            scratch.write_bytes(proto.SerializeToString())
+    with contextlib.ExitStack() as cleanup:
+        if not _fits_one_file(proto) and (folder := _point_at_data_in_place(proto)):
+            path = cleanup.enter_context(scratch_beside(folder / "model.onnx"))
+        else:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxshift-")))
+            path = folder / "model.onnx"
+            with write_errors(path):
+                _write_weights(proto, folder / "model.data", "model.data")
+        with write_errors(path):
+            path.write_bytes(proto.SerializeToString())
         del proto
         yield str(path)
+
+
+def _point_at_data_in_place(proto: onnx.ModelProto) -> Path | None:
+    """Spares copying gigabytes, where a small model can be written beside them. Returns that folder."""
+    every = list(tensors.all_tensors(proto))
+    places = [(tensor, ExternalDataInfo(tensor)) for tensor in every if tensors.is_external(tensor)]
+    inside = sum(tensors.byte_size(tensor) for tensor in every if not tensors.is_external(tensor))
+    if not places or inside > SINGLE_FILE_BYTES:
+        return None
+    folder = Path(os.path.commonpath({Path(place.location).parent for _, place in places}))
+    if not os.access(folder, os.W_OK):
+        return None
+    for tensor, place in places:
+        tensors.point_outside(tensor, Path(place.location).relative_to(folder), place.offset or 0)
+    return folder
 
 
 @contextlib.contextmanager
 def _staged(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[Path, Path | None]]:
     external = filter(tensors.is_external, tensors.all_tensors(proto))
-    if os.path.realpath(path) in {onnx.external_data_helper.ExternalDataInfo(t).location for t in external}:
+    if os.path.realpath(path) in {ExternalDataInfo(t).location for t in external}:
         raise OnnxShiftError(f"cannot write {path}: it holds the input's weights")
     with atomic_write(path) as scratch, contextlib.ExitStack() as undo:
         data_file = None

@@ -1,6 +1,7 @@
 """Gets a graph as ONNX Runtime would run it, with its convolutions in the channel-blocked layout."""
 
 import functools
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +27,11 @@ def optimize(model: ir.Model) -> ir.Model | None:
     # Through data files the weights are copied twice. Through protobuf they would be copied six times.
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     try:
-        with runnable(model, in_file=True) as path:
-            options.optimized_model_filepath = str(Path(str(path)).with_name("optimized.onnx"))
+        with (
+            runnable(model, in_file=True) as path,
+            tempfile.TemporaryDirectory(prefix="onnxshift-") as folder,
+        ):
+            options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
             onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
             return ir.external_data.load_to_model(ir.load(options.optimized_model_filepath))
     except Exception:  # The real session has the caller's own ops, and reports what is really wrong.
