@@ -44,6 +44,7 @@ NETWORKS: dict[str, tuple[Builder, Builder | None]] = {
     "ResNet-50, deformable c3 to c5": (resnet(50, blur=0, deformable=True), None),
     "CenterNet-style neck": (models.centernet_neck, None),
     "BiRefNet-style pyramid": (models.birefnet_pyramid, None),
+    "The pyramid in the Gather form": (lambda: models.gather_form(models.birefnet_pyramid()), None),
 }
 
 
