@@ -47,18 +47,22 @@ def run_in_openvino(model, feeds):
     return core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)(feeds)[0]
 
 
-def assert_close(case, got):
-    """GridSample's coordinates are rounded once more."""
-    assert case.error(got) <= max(case.tolerance, 1e-9), case
+def keeps_its_body(case):
+    is_3d_deformable = case.op_type == "DeformConv" and case.x.ndim == 5
+    return "RoI" in case.op_type or case.x.dtype == np.float64 or is_3d_deformable
 
 
-@each(one_variant_of_each(CASES))
+# The bodies have tests of their own, so a few of them will do.
+@each(
+    one_variant_of_each([case for case in CASES if not keeps_its_body(case)])
+    + [case for case in CASES if keeps_its_body(case)][::17]
+)
 def test_in_onnx_runtime(case):
     for model in models_of(case):
         if case.op_type == "DeformConv":
             sampled = lowered(model, deform_conv=False)
             assert "DeformConv" not in op_types(sampled)
-            assert_close(case, run(sampled, case.feeds()))
+            assert_right(case, run(sampled, case.feeds()))
         if case.op_type != "DeformConv" or HAS_DEFORM_CONV:
             assert_right(case, run(lowered(model), case.feeds()))
 
@@ -178,6 +182,12 @@ def test_the_opset_rises_only_as_far_as_needed(node, deform_conv, version):
     lower_ir(model, deform_conv)
     assert model.opset_imports == {"": version}
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
+
+
+def test_float64_avoids_grid_sample():
+    """OpenVINO never finishes compiling that form."""
+    model = lowered(models.deform_conv((1, 2, 5, 4), 3, dtype="float64"), deform_conv=False)
+    assert not {"GridSample", "DeformConv"} & set(op_types(model))
 
 
 def test_an_unknown_op_is_refused_by_name():

@@ -153,7 +153,8 @@ def test_attaching_twice_equals_once_and_leaves_the_argument_alone():
 
 
 _NESTED = """
-g (bool flag, float[N,4,H,W] x, double[N,4,H,W] d) => (float[N,4,?,?] y, float[N,4,?,?] z, double[N,4,?,?] e) {
+g (bool flag, float[N,4,H,W] x, double[N,4,H,W] d)
+    => (float[N,4,?,?] y, float[N,4,?,?] z, double[N,4,?,?] e) {
     y = If (flag) <
         then_branch = a () => (float[N,4,?,?] t) { t = ai.onnxshift.BlurPool <kernel_shape = [3, 3]> (x) },
         else_branch = b () => (float[N,4,?,?] u) { u = ai.onnxshift.MaxBlurPool <kernel_shape = [4, 4]> (x) }>
@@ -226,7 +227,8 @@ def test_completing_does_not_import_onnxscript():
 
 def test_a_long_chain_takes_few_passes_of_shape_inference(monkeypatch):
     layers = " ".join(
-        f"b{i} = ai.onnxshift.BlurPool <kernel_shape = [3], strides = [1], pads = [0, 0]> (x{i}) x{i + 1} = Relu (b{i})"
+        f"b{i} = ai.onnxshift.BlurPool <kernel_shape = [3], strides = [1], pads = [0, 0]> (x{i})"
+        f" x{i + 1} = Relu (b{i})"
         for i in range(40)
     )
     model = ir.from_proto(parse(f"g (float[N,4,100] x0) => (x40) {{ {layers} }}"))

@@ -13,6 +13,8 @@ from tests.forms import session
 X = np.random.default_rng(0).standard_normal((2, 4, 7, 6), np.float32)
 _BLUR = "blurred = ai.onnxshift.BlurPool <kernel_shape = [3, 3]> (x)"
 _EMPTY = "none = Constant <value = float[0] {}> ()"
+_OLD_RULE = 'coordinate_transformation_mode = "tf_half_pixel_for_nn"'
+_PAIRS = "g = Transpose <perm = [1, 2, 3, 0]> (x)"
 _SIZES = "sizes = Constant <value = int64[4] {2, 4, 9, 13}> ()"
 
 _GRAPHS = [
@@ -38,7 +40,7 @@ _GRAPHS = [
     (11, f'{_EMPTY} {_SIZES} y = Resize <mode = "linear"> (x, none, none, sizes)'),
     (
         11,
-        f'{_EMPTY} {_SIZES} y = Resize <coordinate_transformation_mode = "tf_half_pixel_for_nn"> (x, none, none, sizes)',
+        f"{_EMPTY} {_SIZES} y = Resize <{_OLD_RULE}> (x, none, none, sizes)",
     ),
     (11, f"{_EMPTY} scales = Constant <value = float[4] {{1, 1, 2, 1.5}}> () y = Resize (x, none, scales)"),
     (11, "v = Constant <value = float[4] {1, 2, 3, 4}> () y = BatchNormalization (x, v, v, v, v)"),
@@ -59,15 +61,16 @@ _GRAPHS = [
     *(
         (
             16,
-            f"g = Transpose <perm = [1, 2, 3, 0]> (x) h = Transpose <perm = [1, 0, 2, 3]> (x) y = GridSample {mode} (h, g)",
+            f"{_PAIRS} h = Transpose <perm = [1, 0, 2, 3]> (x) y = GridSample {mode} (h, g)",
         )
         for mode in ("", '<mode = "bilinear">', '<mode = "bicubic">', '<mode = "nearest">')
     ),
-    *((17, f"g = Transpose <perm = [1, 2, 3, 0]> (x) y = DFT {axis} (g)") for axis in ("", "<axis = 2>")),
+    *((17, f"{_PAIRS} y = DFT {axis} (g)") for axis in ("", "<axis = 2>")),
     (
         11,
         "flag = Constant <value = bool {1}> () y = If (flag) <"
-        " then_branch = a () => (float[] t) { t = Softmax (x) }, else_branch = b () => (float[] e) { e = Neg (x) }>",
+        " then_branch = a () => (float[] t) { t = Softmax (x) },"
+        " else_branch = b () => (float[] e) { e = Neg (x) }>",
     ),
 ]
 

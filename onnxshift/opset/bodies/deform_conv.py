@@ -26,7 +26,7 @@ from onnxshift.opset.bodies.common import (
 
 @script(default_opset=op)
 def sample(rows, first_rows, points, gains, sizes, steps):
-    """Interpolates at `[rank, count]` points, to `[count, 1, C / offset_group]`. The last of `rows` is zero."""
+    """Interpolates at `[rank, count]` points, to `[count, 1, C / offset_group]`. The last row is zero."""
     limits = column(sizes)
     # A point outside, or NaN, is parked where both of its corners are outside.
     points = op.Where(op.And(points > -1.0, points < widen(limits)), points, widen(limits))

@@ -19,6 +19,8 @@ def deform_conv(out: Emitter, standard: bool) -> ir.Value | None:
     w_shape: Any = static_shape(out.inputs[1])
     if spec.rank == 3 or w_shape is None or None in w_shape or dtype == ir.DataType.UNDEFINED:
         return None
+    if dtype == ir.DataType.DOUBLE and not standard:  # OpenVINO hangs on the GridSample form in float64.
+        return None
     inputs = out.inputs
     if dtype == ir.DataType.FLOAT16 and not (standard and spec.offset_scale == 1):  # Positions need float32.
         out.dtype = ir.DataType.FLOAT
@@ -88,7 +90,7 @@ def _standard(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any, w
 def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any, w_shape: Any) -> ir.Value:
     """Each offset group is an image. One GridSample fills the columns, and one MatMul sums them."""
     spec, rank = out.spec, out.spec.rank
-    out.opset = 20 if out.dtype == ir.DataType.DOUBLE else 16
+    out.opset = 16
     filters, depth, *kernel = w_shape
     taps = math.prod(kernel)
     sizes = out.dims(x, out.shape(0, rank + 2)[2:], 2)
