@@ -108,7 +108,7 @@ struct Staging {
 };
 
 template <class T>
-ONNXSHIFT_KERNEL(kThreads, 8)
+ONNXSHIFT_KERNEL(kThreads, 4)
 stage_runs(const __grid_constant__ Staging p) {
   const int64_t item = item_index();
   if (item >= p.items) return;

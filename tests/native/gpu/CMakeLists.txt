@@ -22,6 +22,14 @@ target_link_libraries(device_target PUBLIC emulated)
 add_executable(emulated_driver)
 target_link_libraries(emulated_driver PRIVATE driver_main device_target)
 
+add_executable(emulated_fuzzer device_target.cc)
+target_compile_definitions(emulated_fuzzer PRIVATE ONNXSHIFT_FUZZED)
+target_link_libraries(emulated_fuzzer PRIVATE fuzzer_main emulated)
+
+# What benchmarks/gpu.py times.
+add_library(emulated_layers MODULE layers.cc)
+target_link_libraries(emulated_layers PRIVATE device_target)
+
 # Its own copies of some kernels take the place of the library's. They include what the test has changed.
 add_executable(mutant_driver ${ops}/blur_pool/gpu.cu ${ops}/deform_conv/gpu.cu)
 target_include_directories(mutant_driver BEFORE PRIVATE ${CMAKE_BINARY_DIR}/mutants)
@@ -32,5 +40,5 @@ list(TRANSFORM binding PREPEND ${ops}/)
 add_library(emulated_session MODULE disguised_provider.cc ${binding} ${ops}/ort/gpu_node.cc)
 set_source_files_properties(${ops}/ort/register.cc PROPERTIES
   COMPILE_DEFINITIONS "ONNXSHIFT_HAS_CUDA;RegisterCustomOps=RegisterShippedOps")
-target_link_libraries(emulated_session PRIVATE emulated)
+target_link_libraries(emulated_session PRIVATE device_target)
 target_link_options(emulated_session PRIVATE -Wl,-z,nodelete)

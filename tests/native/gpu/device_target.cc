@@ -12,7 +12,7 @@
 namespace onnxshift::testing {
 namespace {
 
-bool use_tf32 = false, shuffled = false;
+bool use_tf32 = false;
 
 void must(cudaError_t status) {
   if (status != cudaSuccess) fault(cudaGetErrorString(status));
@@ -135,9 +135,14 @@ std::vector<Op> hosted(std::vector<Op> ops) {
   fault("there are too many ops");
 }
 
-template <bool Tf32>
+// The oldest device has the least shared memory, no TF32 though the host allows it, and too few
+// multiprocessors to split the depth. It also shuffles its threads.
+template <bool Tf32, bool Oldest = false>
 std::vector<Op> ops() {
   use_tf32 = Tf32;
+#ifdef ONNXSHIFT_EMULATED
+  emulation::device = Oldest ? emulation::Device{75, 0, 64 * 1024} : emulation::Device{};
+#endif
   return hosted(gpu::ops());
 }
 
@@ -146,10 +151,11 @@ std::vector<Op> ops() {
 std::vector<Isa> targets() {
   return {
       {"strict", ops<false>},
+#ifndef ONNXSHIFT_FUZZED  // the fuzzer demands float32's precision
       {"tf32", ops<true>},
+#endif
 #ifdef ONNXSHIFT_EMULATED
-      // The least shared memory, no TF32 though the host allows it, and no room to split the depth.
-      {"oldest", [] { return emulation::device = {75, 0, 64 * 1024}, shuffled = true, ops<true>(); }},
+      {"oldest", ops<true, true>},
 #endif
   };
 }
@@ -157,6 +163,7 @@ std::vector<Isa> targets() {
 std::unique_ptr<Host> make_host(const Conditions& conditions) {
 #ifdef ONNXSHIFT_EMULATED
   using emulation::Order;
+  const bool shuffled = emulation::device.architecture == 75;
   emulation::device.order = shuffled              ? Order::kShuffled
                             : conditions.reversed ? Order::kBackward
                                                   : Order::kForward;

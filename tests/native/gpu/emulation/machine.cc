@@ -122,6 +122,11 @@ void fault(const char* message) {
   std::abort();
 }
 
+bool mutated(const char* name) {
+  static const char* const chosen = std::getenv("MUTANT");
+  return chosen && std::strcmp(chosen, name) == 0;
+}
+
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);

@@ -22,6 +22,9 @@ inline Device device;
 // If set, sees every launch and gives its cudaError_t.
 inline int (*on_launch)(void* stream) = nullptr;
 
+// Whether the variable MUTANT names this planted fault.
+bool mutated(const char* name);
+
 // Ends the process, as a kernel cannot throw.
 [[noreturn]] void fault(const char* message);
 inline void expect(bool condition, const char* message) {
