@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import pytest
 
 import onnxshift
 from onnxshift._files import to_proto
@@ -14,6 +15,7 @@ from onnxshift._measure.error import relative_error
 from onnxshift.rewrite import optimize_with_report
 
 TYPE_NAMES = {np.float32: "float", np.float16: "float16", np.float64: "double"}
+STOCK_HAS_DEFORM_CONV = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 25)
 
 
 def binomial(channels, *kernel):
@@ -60,6 +62,8 @@ def stock(model):
 
 def check(model, shape=None, tolerance=1e-5, **feeds):
     """Optimizes and compares results. Returns the op types left and the reasons, each as one text."""
+    if not STOCK_HAS_DEFORM_CONV and any(node.op_type == "DeformConv" for node in model.graph.node):
+        pytest.skip("this runtime has no DeformConv to compare with")
     before = model.SerializeToString()
     result, report = optimize_with_report(model)
     optimized = to_proto(result)

@@ -9,8 +9,9 @@ import onnxruntime
 import pytest
 
 import onnxshift
+from onnxshift._files import load_model
 from onnxshift._measure.error import relative_error
-from tests.rewriting import our_ops
+from tests.rewriting import STOCK_HAS_DEFORM_CONV, our_ops
 
 EXPORTS = Path(__file__).parent / "data" / "exports"
 INDEX = list(csv.DictReader((EXPORTS / "INDEX.tsv").read_text().splitlines(), delimiter="\t"))
@@ -26,12 +27,16 @@ def test_export(row):
     assert optimized.graph.output == original.graph.output
     assert onnxshift.optimize(optimized) == optimized
 
+    if not STOCK_HAS_DEFORM_CONV and max(entry.version for entry in original.opset_import) > 21:
+        pytest.skip("this runtime may not know the file's opset")
     content = optimized.SerializeToString()
     sessions = {
-        "bodies": onnxruntime.InferenceSession(content),
         "kernels": onnxruntime.InferenceSession(content, onnxshift.register(onnxruntime.SessionOptions())),
         "session": onnxshift.InferenceSession(path),
     }
+    # A file that needed standard DeformConv may use it in our body too.
+    if STOCK_HAS_DEFORM_CONV or not onnxshift.opset.uses_standard_deform_conv(load_model(path)):
+        sessions["bodies"] = onnxruntime.InferenceSession(content)
     samples = [np.load(file) for file in EXPORTS.glob(f"{row['name']}.*npz")]
     assert samples
     for sample in samples:

@@ -16,7 +16,7 @@ import onnxshift
 from onnxshift import _session_model, models
 from onnxshift._measure.error import relative_error
 from onnxshift._screen import may_hold_ours
-from tests.rewriting import build, noise, our_ops, stock
+from tests.rewriting import STOCK_HAS_DEFORM_CONV, build, noise, our_ops, stock
 
 EXPORTS = Path(__file__).parent / "data" / "exports"
 NETWORK = EXPORTS / "timm_resnetblur18_narrow__legacy_dyn.onnx"
@@ -47,6 +47,9 @@ def test_runs_our_kernels_also_after_set_providers(form, tmp_path):
 
 @pytest.mark.parametrize("path", sorted(EXPORTS.glob("[kt]*_dyn.onnx")), ids=lambda path: path.stem)
 def test_describes_the_model_as_stock_does(path):
+    if "dcn" in path.name and not STOCK_HAS_DEFORM_CONV:
+        pytest.skip("this runtime has no DeformConv to compare with")
+
     def describe(session):
         meta = session.get_modelmeta()
         values = [(v.name, v.type, v.shape) for v in session.get_inputs() + session.get_outputs()]
