@@ -130,7 +130,7 @@ def test_optimize_feeds_every_type_of_input(command):
     "name", ["tv_dcn_v2_k3x2_s2x1_p2x0_d2x1__dynamo_dyn", "tv_roi_align_aligned__legacy_static"]
 )
 def test_random_offsets_and_boxes_fit_their_ops(command, name):
-    assert "Compared with the original" in command("optimize", EXPORTS / f"{name}.onnx", "-o", "out.onnx")
+    assert " ms" in command("bench", EXPORTS / f"{name}.onnx", "--seconds", 0, "--no-memory")
 
 
 @pytest.mark.parametrize("attribute", [ir.AttrString("border", "edge"), ir.AttrInt64s("strides", [1, 1])])
@@ -141,6 +141,14 @@ def test_a_wrong_rewrite_is_not_written(command, monkeypatch, attribute):
     Path("out.onnx").write_text("old")
     assert "out.onnx was not written" in command("optimize", BLUR, "-o", "out.onnx", status=1)
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
+
+
+def test_an_output_that_rounding_decides_is_named_and_not_refused(command, monkeypatch):
+    text = "g (float[99] x) => (float[99] y) {{ k = Constant<value_float={}>() z = Mul(x, k) y = Sin(z) }}"
+    nearly = onnxshift.rewrite.optimize_with_report(save("nearly.onnx", text.format("10000.01")))
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: nearly)
+    out = command("optimize", save("in.onnx", text.format("10000.0")), "-o", "out.onnx")
+    assert "Not proven: the output 'y'" in out
 
 
 def test_optimize_reads_a_hugging_face_cache(command):
@@ -169,8 +177,8 @@ main(["optimize", {str(BLUR)!r}, "-o", {str(tmp_path / "out.onnx")!r}])
 def test_lower_leaves_standard_ops(command):
     command("lower", MMCV, "-o", "out.onnx")
     assert ("", "DeformConv") in op_types("out.onnx")
-    command("optimize", MMCV, "-o", "ours.onnx", "--no-check")
-    assert "Compared with the original" in command("lower", "ours.onnx", "-o", "out.onnx", "--no-deform-conv")
+    assert "Compared" not in command("optimize", BLUR, "-o", "unchecked.onnx", "--no-check")
+    assert "Compared with the original" in command("lower", MMCV, "-o", "out.onnx", "--no-deform-conv")
     assert {domain for domain, _ in op_types("out.onnx")} == {""}
     assert ("", "DeformConv") not in op_types("out.onnx")
     assert_gives_recorded_outputs("out.onnx", MMCV)

@@ -303,6 +303,39 @@ def test_unwritable_outputs_are_named(tmp_path):
     assert_computes(tmp_path / "model.onnx")
 
 
-def test_runnable_opens_in_the_runtime(tmp_path, any_size):
-    with runnable(load_model(save_external(tmp_path / "model.onnx"))) as source:
+def test_runnable_opens_in_the_runtime(any_size):
+    with runnable(load_model(network())) as source:
         assert_computes(source)
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_runnable_copies_large_data_only_from_a_read_only_folder(tmp_path, monkeypatch, is_writable):
+    monkeypatch.setattr(save, "SINGLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(os, "access", lambda *_: is_writable)
+    model = load_model(save_external(tmp_path / "model.onnx"))
+    before = contents(tmp_path)
+    with runnable(model) as source:
+        assert_computes(source)
+        assert (Path(source).parent == tmp_path) == is_writable
+    assert contents(tmp_path) == before
+    assert not Path(source).exists()
+
+
+def test_a_model_over_2_gb(tmp_path):
+    count = 2**31 + 4096
+    with (tmp_path / "big.data").open("wb") as sparse:
+        sparse.seek(count - 2)
+        sparse.write(bytes([5, 7]))
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]> g (int64[2] i) => (uint8[2] y) { y = Gather(big, i) }'
+    )
+    big = model.graph.initializer.add(name="big", data_type=onnx.TensorProto.UINT8, dims=[count])
+    big.data_location = onnx.TensorProto.EXTERNAL
+    big.external_data.add(key="location", value="big.data")
+    (tmp_path / "big.onnx").write_bytes(model.SerializeToString())
+    data_file = save_model(load_model(tmp_path / "big.onnx"), tmp_path / "out.onnx")
+    try:
+        (y,) = onnxruntime.InferenceSession(tmp_path / "out.onnx").run(None, {"i": np.array([-1, -2])})
+        assert y.tolist() == [7, 5]
+    finally:
+        data_file.unlink()

@@ -46,8 +46,9 @@ def staged_model(model: ir.Model, path: Path) -> Iterator[tuple[Path, Path | Non
 
 @contextlib.contextmanager
 def runnable(model: ir.Model, in_file: bool = False) -> Iterator[bytes | str]:
-    """Yields what `onnxruntime.InferenceSession` takes: bytes, or a large model's temporary path."""
+    """Yields what `onnxruntime.InferenceSession` takes: bytes, or a temporary path if large or `in_file`."""
     proto = ir.serde.serialize_model(model)
+    del model  # A caller that drops its reference too frees those weights before the runtime loads.
     if not in_file and _fits_one_file(proto):
         content = _with_weights(proto).SerializeToString()
         del proto

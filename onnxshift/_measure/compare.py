@@ -13,7 +13,7 @@ from onnxshift._measure.runtime import RuntimeFailure, runtime_errors
 
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 1e-2
-# An output may differ by this many times what rounding its input does to the original.
+# An output may differ by this many times what a like error in its input does to the original.
 _NOISE_FACTOR = 10
 
 
@@ -62,13 +62,12 @@ def baselines(session: Any, model: ir.Model, sizes: Sizes) -> list[tuple[Feeds, 
 
 def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feeds, Any]]) -> Comparison:
     """Raises if `changed` fails, or if an output differs by more than rounding explains."""
-    is_half = _uses_half(model)
-    tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
+    tolerance = _HALF_TOLERANCE if _uses_half(model) else _TOLERANCE
     errors, doubts = {}, {}
     for feeds, expected in cases:
         names = [output.name for output in original.get_outputs()]
         found = list(map(relative_error, run(changed, feeds), expected))
-        noise = _noise(original, feeds, expected, is_half) if max(found) > tolerance else found
+        noise = _noise(original, feeds, expected, tolerance) if max(found) > tolerance else found
         for name, error, floor, result in zip(names, found, noise, expected, strict=True):
             if error > max(tolerance, _NOISE_FACTOR * floor):
                 raise OnnxShiftError(
@@ -76,7 +75,7 @@ def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feed
                     f"relative error {error:.1e}, where {tolerance:.0e} is allowed"
                 )
             if error > tolerance:
-                doubts[name] = f"{name!r} differs, but rounding the input moves the original's about as far"
+                doubts[name] = f"{name!r} differs, but a tiny change of the input moves the original's too"
             elif (
                 isinstance(result, np.ndarray) and result.dtype.kind == "f" and not np.isfinite(result).any()
             ):
@@ -90,9 +89,9 @@ def _uses_half(model: ir.Model) -> bool:
     return any(value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) for value in values)
 
 
-def _noise(original: Any, feeds: Feeds, expected: Any, is_half: bool) -> list[float]:
+def _noise(original: Any, feeds: Feeds, expected: Any, tolerance: float) -> list[float]:
     """How far each output moves when the input is off in its last bits: far, after a top-k or a quantizer."""
-    rng, step = np.random.default_rng(1), 1e-3 if is_half else 1e-6
+    rng, step = np.random.default_rng(1), tolerance / _NOISE_FACTOR
     nudged = {
         name: np.asarray(x * (1 + step * rng.standard_normal(x.shape)), x.dtype)
         if isinstance(x, np.ndarray) and x.dtype.kind == "f"

@@ -151,7 +151,8 @@ def offsets(
     scale = (box[2] - box[0]) / network.size[1]
     corner = np.array([box[1], box[0]]) + (scale - 1) / 2
     if positions is None:
-        positions = [(box[0] + (box[2] - box[0]) * part, (box[1] + box[3]) / 2) for part in (0.25, 0.5, 0.75)]
+        left, upper, right, lower = box
+        positions = [(left + (right - left) * k / 4, upper + (lower - upper) * k / 4) for k in (1, 2, 3)]
     samples, top = [], layers[stack[0]].result
     for x, y in positions:
         if not (box[0] - 0.5 <= x <= box[2] and box[1] - 0.5 <= y <= box[3]):

@@ -53,9 +53,8 @@ def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: boo
     model = load_model(original)
     sizes.check(model)
     try:
-        # A file that has our nodes may lack their bodies. Lowering starts from the library's results.
-        stock = _session(original, with_library=is_lowered)
-        cases = baselines(stock, model, sizes)
+        reference = _reference(original, is_lowered)
+        cases = baselines(reference, model, sizes)
     except RuntimeFailure as failure:
         say(f"The original cannot run in stock ONNX Runtime, so there is nothing to compare with: {failure}")
         try:
@@ -66,7 +65,7 @@ def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: boo
             say("The result runs on random input.")
         return
     try:
-        comparison = compare(stock, _session(result, not is_lowered), model, cases)
+        comparison = compare(reference, _session(result, not is_lowered), model, cases)
     except RuntimeFailure as failure:
         if is_lowered and "DeformConv" in str(failure):
             say(f"Not compared, as this ONNX Runtime cannot run the standard DeformConv: {failure}")
@@ -76,6 +75,16 @@ def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: boo
         say(f"Compared with the original on random {shapes}: relative error {error:.1e}")
     for doubt in comparison.doubts:
         say(f"Not proven: the output {doubt}")
+
+
+def _reference(original: Path, is_lowered: bool) -> Any:
+    """Stock is the independent judge. Our kernels can judge a lowering too, so they stand in for it there."""
+    try:
+        return _session(original, with_library=is_lowered)
+    except RuntimeFailure:
+        if not is_lowered:
+            raise
+    return open_session(str(original), quiet_options(), create=onnxshift.InferenceSession)
 
 
 def _session(path: Path, with_library: bool) -> Any:

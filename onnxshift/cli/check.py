@@ -50,8 +50,6 @@ def check(provider: _options.Provider = "cpu") -> None:
 
 def _error(case: "Case", provider: str) -> float:
     """The model has no function body, so only a compiled kernel can answer."""
-    import onnxruntime
-
     import onnxshift
     from onnxshift._measure.compare import run
     from onnxshift._measure.runtime import CPU, open_session, quiet_options
@@ -61,9 +59,5 @@ def _error(case: "Case", provider: str) -> float:
         session = open_session(model, options)
     else:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        # On a GPU this one op runs as the provider's Conv and our BlurPool, and our session splits it.
-        create = (
-            onnxshift.InferenceSession if case.op_type == "ConvBlurPool" else onnxruntime.InferenceSession
-        )
-        session = open_session(model, options, provider, create, use_tf32="0")
+        session = open_session(model, options, provider, use_tf32="0")
     return case.error(run(session, case.feeds())[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxshift._errors import OnnxShiftError
 from onnxshift.cli._output import progress, say, table
 
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-3  # On random input, each deformable layer of a chain multiplies the rounding error.
 _SECONDS = 0.5
 # A title for each builder in onnxshift.models, which is called with its default sizes.
 _MODELS = {

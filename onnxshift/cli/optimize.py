@@ -5,6 +5,8 @@ from collections import Counter
 from onnxshift.cli import _options
 from onnxshift.cli._output import say
 
+_LISTED_IN_ORDER = 8
+
 
 def optimize(
     model: _options.Model,
@@ -24,8 +26,9 @@ def optimize(
     sizes = _options.sizes(shape, dim)
     check_writable(output)
     optimized, report = optimize_with_report(model)
-    kinds = Counter((fusion.op_type, tally(fusion.sources)) for fusion in report.fused)
-    for (op_type, sources), count in kinds.items():
+    kinds = Counter((fusion.op_type, fusion.sources) for fusion in report.fused)
+    for (op_type, op_types), count in kinds.items():
+        sources = ", ".join(op_types) if len(op_types) <= _LISTED_IN_ORDER else tally(op_types)
         say(f"Fused {count} {op_type}, {'each ' if count > 1 else ''}from {sources}")
     if not kinds:
         say("Found nothing to fuse.")
