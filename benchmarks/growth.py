@@ -1,6 +1,6 @@
 """Measures how time and memory grow at ten times each op's usual size: `python benchmarks/growth.py`.
 
-Memory is the peak of a fresh process, less that of one that runs a tiny layer. It includes inputs and outputs.
+Memory is the peak of a fresh process, less that of one that runs a tiny layer. Inputs and outputs count.
 """
 
 import tempfile

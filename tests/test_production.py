@@ -253,7 +253,7 @@ def test_worker_processes(method):
 
 
 def _huge(op_type, spread):
-    """A case with an input or output of over 2^31 elements, and the small case that its far end amounts to."""
+    """A case with a tensor of over 2^31 elements, and the small case that its far end amounts to."""
     rng = np.random.default_rng(0)
 
     def ending_with(tail, axis, size):

@@ -202,9 +202,9 @@ void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Stored*
         rows.merge(samples.y);
         spans.merge(samples.empty() ? Samples<Real>{} : samples.x);
         for (class_end += class_size; c < std::min(class_end, channels.end); ++c) {
-          const int64_t plane = first_plane + (box.image * problem.channels + c) * channel_pitch;
           Vec<Real> total{};
           for (const auto& span : spans) {
+            const int64_t plane = first_plane + (box.image * problem.channels + c) * channel_pitch;
             const Stored* top = static_cast<const Stored*>(problem.x) + plane + span.at;
             Vec<Real> columns{};
             for (const auto& row : rows) {

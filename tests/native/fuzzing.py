@@ -6,10 +6,13 @@ from pathlib import Path
 
 from tests.native.build import run
 
-# The choices are single bytes, so tracing comparisons would cost time and find nothing.
+# The choices are single bytes, so tracing comparisons would cost time and find nothing. The checks that
+# are left out make unrolled kernels five times slower to compile, and a bad pointer still faults when used.
 FLAGS = (
     "-O1 -gline-tables-only -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all"
     " -fno-sanitize-coverage=trace-cmp,stack-depth,indirect-calls"
+    " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
+    " -fsanitize-address-outline-instrumentation"
 )
 
 
