@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import types
 
 import numpy as np
 import onnx
@@ -27,20 +28,23 @@ def steps(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.name)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
-    for module in re.findall(r"^(?:import|from) (torch|timm|openvino)", page.read_text(), re.MULTILINE):
-        pytest.importorskip(module)
+    for name in re.findall(r"^(?:import|from) (torch|timm|openvino)", page.read_text(), re.MULTILINE):
+        pytest.importorskip(name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     onnx.save(models.resnet((1, 3, 64, 64), 10, width=8, classes=10, dynamic=True), "model.onnx")
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)).save("photo.jpg")
-    namespace = {"__name__": "__main__"}
+    module = types.ModuleType("snippets")
+    monkeypatch.setitem(sys.modules, "snippets", module)
     for index, step in enumerate(steps(page)):
         if isinstance(step, list):
             run(sys.executable, "-m", *step)
             continue
-        script = tmp_path / f"block_{index}.py"  # onnxscript reads a function's source from its file
+        script = (
+            tmp_path / f"block_{index}.py"
+        )  # onnxscript reads a function's source from its file, and its names from its module
         script.write_text(step)
-        exec(compile(step, script, "exec"), namespace)
+        exec(compile(step, script, "exec"), vars(module))
 
 
 def anchors(page):
