@@ -99,7 +99,7 @@ def test_imports_only_what_the_model_needs(tmp_path):
     script = """import sys, onnxshift
 for path in sys.argv[1:]:
     onnxshift.InferenceSession(path)
-    print("onnx" in sys.modules, "onnxscript" in sys.modules)"""
+    print("onnx_ir" in sys.modules, "onnxscript" in sys.modules)"""
     command = [sys.executable, "-c", script, tmp_path / "learned.onnx", NETWORK]
     assert subprocess.check_output(command, text=True).splitlines() == ["False False", "True False"]
 
