@@ -34,9 +34,9 @@ def inline_body(node: ir.Node, opset_version: int) -> ir.Value:
     result, nodes, initializers = graph.outputs.pop(), list(graph), list(graph.initializers.values())
     graph.initializers.clear()
     graph.remove(nodes)
-    for stand_in, value in zip(inputs, given, strict=True):
-        if stand_in is not None and value is not None:
-            stand_in.replace_all_uses_with(value)
+    for stand_in, actual in zip(inputs, given, strict=True):
+        if stand_in is not None and actual is not None:
+            stand_in.replace_all_uses_with(actual)
     node.prepend(nodes)
     for value in initializers:
         node.graph.register_initializer(value)
