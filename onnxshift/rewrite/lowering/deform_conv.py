@@ -127,6 +127,9 @@ def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any
         mask_shape = out.op("Concat", [-1, 1, taps], pixels, axis=0)
         columns = out.op("Mul", columns, out.op("Reshape", mask, mask_shape))
     columns = out.op("Reshape", columns, out.op("Concat", [-1, spec.group, depth * taps], pixels, axis=0))
-    y = out.op("MatMul", out.op("Reshape", w, [spec.group, -1, depth * taps]), columns)
+    w = out.op("Reshape", w, [spec.group, -1, depth * taps])
+    if not out.shape(0, rank + 2)[0]:  # ONNX Runtime 1.20 cannot broadcast against an empty batch.
+        w = out.op("Expand", w, out.op("Concat", out.dims(x, [None], 0), [1, 1, 1], axis=0))
+    y = out.op("MatMul", w, columns)
     y = out.op("Reshape", y, out.op("Concat", [-1, filters], counts, axis=0))
     return y if bias is None else out.op("Add", y, out.per_channel(bias))
