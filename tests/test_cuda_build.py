@@ -13,19 +13,30 @@ import pytest
 from benchmarks.gpu import build as gpu_command
 from tests.native.build import BUILDS, ROOT, build, need, run
 
+pytestmark = pytest.mark.toolchain
+
 # ptxas refuses a kernel that spills, or that keeps an array in local memory.
 NO_SPILLS = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"
 RUN_CASES = """
 import sys, onnxruntime, onnxshift
 from onnxshift._cases import table
 assert sys.argv[1] in onnxruntime.get_available_providers()
-for case in table()[::25]:
+for case in [case for case in table() if case.x.itemsize < 8][::20]:  # the CPU has no float64 Conv
     model, providers = case.model().SerializeToString(), [(sys.argv[1], {"use_tf32": "0"})]
     options = onnxshift.register(onnxruntime.SessionOptions())
     for module, given in (onnxruntime, options), (onnxshift, None):
         session = module.InferenceSession(model, given, providers)
         assert case.error(session.run(None, case.feeds())[0]) <= case.tolerance, case
 print("all right")
+"""
+LOWER = """
+import onnx, onnxruntime
+from onnxshift import _session_model
+from onnxshift._cases import table
+_session_model.build_info = lambda: {"cuda": None}
+source, options = table("DeformConv")[0].model().SerializeToString(), onnxruntime.SessionOptions()
+with _session_model.session_model(source, options, ["CUDAExecutionProvider"]) as model:
+    print(*(node.domain + node.op_type for node in onnx.load_from_string(model).graph.node))
 """
 
 
@@ -35,6 +46,13 @@ def library():
     need("nvcc")
     settings = {"ONNXSHIFT_CUDA": "ON", "ONNXSHIFT_ISAS": "baseline", "CMAKE_CUDA_FLAGS": NO_SPILLS}
     return build("cuda", "onnxshift", "g++", "", ROOT / "ops", **settings) / "libonnxshift.so"
+
+
+@pytest.fixture
+def gpu_wheel():
+    if not (folder := os.environ.get("ONNXSHIFT_TEST_ORT_GPU")):
+        pytest.skip("ONNXSHIFT_TEST_ORT_GPU names a `pip install --no-deps --target` of onnxruntime-gpu")
+    return folder
 
 
 def run_cases(library: Path, provider: str, **variables: str) -> str:
@@ -79,11 +97,17 @@ def test_it_serves_the_cpu(library):
     assert "all right" in run_cases(library, "CPUExecutionProvider")
 
 
-def test_it_loads_in_the_gpu_wheel(library):
+def test_it_loads_in_the_gpu_wheel(gpu_wheel, library):
     """Without a GPU the runtime falls back to the CPU. With one, this runs the CUDA kernels."""
-    if not (wheel := os.environ.get("ONNXSHIFT_TEST_ORT_GPU")):
-        pytest.skip("ONNXSHIFT_TEST_ORT_GPU names a `pip install --no-deps --target` of onnxruntime-gpu")
-    assert "all right" in run_cases(library, "CUDAExecutionProvider", PYTHONPATH=wheel)
+    assert "all right" in run_cases(library, "CUDAExecutionProvider", PYTHONPATH=gpu_wheel)
+
+
+def test_a_build_without_cuda_kernels_in_the_gpu_wheel(gpu_wheel):
+    """It must choose standard ops without loading the wheel's other providers, which can crash."""
+    assert (
+        "DeformConv"
+        in run(sys.executable, "-c", LOWER, cwd=ROOT, env=os.environ | {"PYTHONPATH": gpu_wheel}).split()
+    )
 
 
 @pytest.mark.parametrize("refuses", ["*", "*roi_pool*"], ids=["every source", "only ours"])

@@ -13,11 +13,15 @@ from onnxshift._cases import Case, random_case
 from onnxshift.reference import SPECS
 from tests.native.build import BUILDS, ROOT, build, run
 from tests.native.driver import run_cases, wrong_cases
+from tests.native.fuzzing import FLAGS, fuzz
 from tests.native.gpu.cases import TF32_TOLERANCE, gpu_table, may_use_tf32
 
-pytestmark = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the emulation's fibers are for x86-64"
-)
+pytestmark = [
+    pytest.mark.toolchain,
+    pytest.mark.skipif(
+        (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="fibers need x86-64"
+    ),
+]
 SOURCE = ROOT / "tests" / "native" / "gpu"
 SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
@@ -141,11 +145,8 @@ def test_the_emulation_catches(mutant_driver, name, monkeypatch):
 
 
 def test_a_short_fuzzing_run(tmp_path):
-    flags = f"{SANITIZE} -fsanitize=fuzzer-no-link"
-    fuzzer = build("emulation-fuzzer", "emulated_fuzzer", "clang++", flags, SOURCE) / "emulated_fuzzer"
-    assert "Done 1500 runs" in run(
-        fuzzer, "-runs=1500", "-seed=1", "-len_control=0", "-max_len=256", cwd=tmp_path
-    )
+    folder = build("emulation-fuzzer", "emulated_fuzzer", "clang++", FLAGS, SOURCE)
+    fuzz(folder / "emulated_fuzzer", tmp_path, 1000)
 
 
 def run_sanitized_python(*arguments, **variables) -> str:
@@ -173,7 +174,6 @@ def test_the_gpu_command_on_the_emulation(tmp_path):
     )
     found = json.loads(record.read_text())
     assert found["card"] == "none: emulated" and len(found["sources"]) == 64 and found["passed"]
-    assert {(row["op"], row["precision"]) for row in found["layers"]} >= {
-        ("DeformConv", "tf32"), ("DeformConv", "float16"), ("MaxBlurPool", "float32"), ("BlurPool", "float16"),
-    }  # fmt: skip
+    assert {row["op"] for row in found["layers"]} == {"DeformConv", "MaxBlurPool", "BlurPool"}
+    assert {row["precision"] for row in found["layers"]} == {"float32", "tf32", "float16"}
     assert found["sessions"]

@@ -19,6 +19,7 @@ Engine = Callable[[], torch.Tensor]
 # torchvision adds offsets to coordinates in float32, which costs it more than 1e-5 on wide images.
 TOLERANCES = {"float32": 2e-4, "tf32": 2e-3, "float16": 2e-3}
 _CALLS, _ROUNDS = 10, 7
+_PAUSE_CYCLES_A_SECOND = 5e9  # over twice any GPU's clock
 
 
 def _deform_inputs(layer: Layer) -> tuple[list[torch.Tensor], dict[str, Any]]:
@@ -71,37 +72,35 @@ def _allow_tf32(allowed: bool) -> None:
 
 
 def _microseconds(engines: dict[str, Engine], on_gpu: bool) -> dict[str, float]:
-    """The engines take turns. Each replays a graph of several calls, so that none is timed on Python."""
-    replays: dict[str, Callable[[], object]] = dict(engines)
-    for name, engine in engines.items():
+    """Each engine's best time, taking turns."""
+    for engine in engines.values():
         engine()  # cuDNN picks its algorithm, and lazy modules load
-        if on_gpu:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                for _ in range(_CALLS):
-                    engine()
-            replays[name] = graph.replay
     best = dict.fromkeys(engines, math.inf)
     for _ in range(_ROUNDS if on_gpu else 1):
-        for name, replay in replays.items():
-            best[name] = min(best[name], _on_device(replay) / _CALLS if on_gpu else _on_host(replay))
+        for name, engine in engines.items():
+            best[name] = min(best[name], 1e6 * (_on_device(engine) if on_gpu else _on_host(engine)))
     return best
 
 
-def _on_device(work: Callable[[], object]) -> float:
+def _on_host(engine: Engine) -> float:
+    start = time.perf_counter()
+    engine()
+    return time.perf_counter() - start
+
+
+def _on_device(engine: Engine) -> float:
+    """The calls are queued behind a pause, so that no engine is timed on its host code.
+
+    A captured graph would leave out any kernel that a peer launches on the default stream.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()  # keeps the device busy while the timed one is queued
+    torch.cuda._sleep(int(_PAUSE_CYCLES_A_SECOND * _CALLS * _on_host(engine)))
     start.record()
-    work()
+    for _ in range(_CALLS):
+        engine()
     end.record()
     end.synchronize()
-    return 1e3 * start.elapsed_time(end)
-
-
-def _on_host(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return 1e6 * (time.perf_counter() - start)
+    return 1e-3 * start.elapsed_time(end) / _CALLS
 
 
 def time_layer(library: Path, layer: Layer, precision: str, device: str) -> dict[str, Any]:

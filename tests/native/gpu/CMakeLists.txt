@@ -10,6 +10,8 @@ get_directory_property(gpu_sources DIRECTORY ${ops} DEFINITION gpu_sources)
 set_source_files_properties(${gpu_sources} PROPERTIES LANGUAGE CXX)
 # Kernels read shared memory as several types.
 add_compile_options(-Wall -Wextra -Wno-unknown-pragmas -fno-strict-aliasing -fno-semantic-interposition)
+# Clang would obey `#pragma unroll`, and take minutes to instrument the result.
+add_compile_options("$<$<CXX_COMPILER_ID:Clang>:-mllvm;-pragma-unroll-threshold=0;-Wno-pass-failed>")
 add_compile_definitions(ONNXSHIFT_EMULATED ONNXSHIFT_ARCHITECTURES="emulated")
 include_directories(emulation)
 
