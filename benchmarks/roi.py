@@ -9,9 +9,8 @@ import math
 
 import numpy as np
 import onnx
-import openvino
 import typer
-from engines import OPENVINO, OURS, STOCK, Engine, in_openvino, in_session
+from engines import OPENVINO, OURS, STOCK, Engine, in_openvino, in_session, openvino
 from tables import milliseconds, print_header, print_row
 
 from onnxshift._cases import Case

@@ -23,7 +23,9 @@ def with_address_sanitizer(program):
 
 
 def with_thread_sanitizer(target):
-    return build("thread", target, "clang++", _THREAD_FLAGS, ONNXSHIFT_ISAS="baseline")
+    """The library gets the sanitizer's symbols from the program that loads it."""
+    linking = {"CMAKE_MODULE_LINKER_FLAGS": "-Wl,--warn-unresolved-symbols"}
+    return build("thread", target, "clang++", _THREAD_FLAGS, ONNXSHIFT_ISAS="baseline", **linking)
 
 
 def test_the_table():
