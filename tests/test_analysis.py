@@ -46,10 +46,12 @@ def noise(save):
     return save(np.random.default_rng(1).integers(0, 256, (40, 40, 3)))
 
 
-def corner_classifier(inputs="float[1,3,32,32] x", body="c = Identity(x)"):
+def corner_classifier(
+    inputs="float[1,3,32,32] x", body="c = Identity(x)", ending="y = Identity(f)", outputs="float[?,3] y"
+):
     """Its logits are the colour of the crop's top left pixel."""
-    body += " p = Slice(c, zeros, ones, axes) y = Flatten(p)"
-    return parse(body, inputs, "float[?,3] y", zeros=[0, 0], ones=[1, 1], axes=[2, 3])
+    body += f" p = Slice(c, zeros, ones, axes) f = Flatten(p) {ending}"
+    return parse(body, inputs, outputs, zeros=[0, 0], ones=[1, 1], axes=[2, 3], scale=1 / 255)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,7 @@ def test_a_classifiers_measures_follow_their_definitions(save, direction, step):
         ("float[4,3,32,32] x", "c = Identity(x)"),
         ("float[N,C,H,W] x", "c = Identity(x)"),
         ("float16[1,3,32,32] x", "c = Cast<to=1>(x)"),
+        ("float[3,H,W] x", "a = Constant<value_ints=[0]>() c = Unsqueeze(x, a)"),
     ],
 )
 def test_every_kind_of_image_input_gets_the_same_pixels(noise, inputs, body):
@@ -96,12 +99,87 @@ def test_every_kind_of_image_input_gets_the_same_pixels(noise, inputs, body):
     assert other == pytest.approx(plain, rel=2e-3)
 
 
-def test_probabilities_are_not_softmaxed_again(noise):
-    model = corner_classifier()
-    plain = analysis.shift(model, noise).images[0].probability
-    model.graph.node[-1].output[0] = "logits"
-    model.graph.node.append(helper.make_node("Softmax", ["logits"], ["y"]))
-    assert analysis.shift(model, noise).images[0].probability == pytest.approx(plain, rel=1e-4)
+@pytest.mark.parametrize(
+    ("ending", "output"),
+    [
+        ("y = Softmax(f)", "float[1,3] y"),
+        ("y = LogSoftmax(f)", "float[1,3] y"),
+        ("e = Exp(f) t = ReduceSum(e) y = Div(e, t)", "float[1,3] y"),
+        ("s = Softmax(f) y = QuantizeLinear(s, scale)", "uint8[1,3] y"),
+        ("y = ArgMax<axis=1, keepdims=0>(f)", "int64[1] y"),
+        ("y = Squeeze(f)", "float[3] y"),
+        (
+            """k = Constant<value=bool {1}>()
+            y = If(k) <then_branch = a () => (float[3] u) { u = Squeeze(f) },
+                       else_branch = b () => (float[3] v) { v = Squeeze(f) }>""",
+            "float[3] y",
+        ),
+    ],
+    ids=["softmax", "log", "spelled out", "quantized", "label", "squeezed", "subgraph"],
+)
+def test_a_classifier_measures_the_same_however_it_ends(noise, ending, output):
+    (plain,) = analysis.shift(corner_classifier(), noise).images
+    (other,) = analysis.shift(corner_classifier(ending=ending, outputs=output), noise).images
+    assert other.classes == plain.classes
+    assert [other.jitter, *other.probability] == pytest.approx([plain.jitter, *plain.probability], rel=1e-4)
+
+
+@pytest.mark.parametrize("ending", ["y = Sigmoid(f)", "g = Slice(f, zeros, ones) y = Sigmoid(g)"])
+def test_a_sigmoids_probability_is_its_own(save, ending):
+    model = corner_classifier(ending=ending, outputs="float[1,?] y")
+    (image,) = analysis.shift(model, save(np.full((40, 40, 3), (204, 9, 9))), preprocessing=UNIT).images
+    assert image.probability == pytest.approx([1 / (1 + np.exp(-0.8))] * 9, rel=1e-4)
+
+
+def test_outputs_that_need_another_input_are_left_out(noise):
+    inputs = "float[1,1,32,32] mask, float[1,3,32,32] x, float[1,2] scale_factor"
+    ending = "boxes = Mul(f, mask) y = Identity(f)"
+    model = corner_classifier(inputs, ending=ending, outputs="float[?,?,?,?] boxes, float[1,3] y")
+    assert analysis.shift(model, noise).images == analysis.shift(corner_classifier(), noise).images
+    with pytest.raises(OnnxShiftError, match="'boxes' cannot be computed without 'mask'"):
+        analysis.shift(model, noise, output="boxes")
+    detector = parse(
+        "d = DeformConv<pads=[1,1,1,1]>(x, w, o) y = Mul(d, mask)", inputs, w=W, o=field(ZOOM, 32)
+    )
+    assert analysis.offsets(detector, noise).layers[0].largest == pytest.approx(1.5 * 2**0.5)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = Reshape(c, boxes)",
+        "f = Reshape(c, flat) n = NonZero(f) s = Squeeze(n) y = Gather(f, s)",
+    ],
+)
+def test_a_detectors_list_is_not_taken_for_class_scores(noise, ending):
+    model = parse(
+        f"r = {STRIDED}(x, w) c = Exp(r) {ending}", outputs="float[] y", w=W, boxes=[-1, 4], flat=[-1]
+    )
+    with pytest.warns(UserWarning, match="last feature map, 'r'"):
+        report = analysis.shift(model, noise)
+    assert (report.output, report.consistency) == ("r", None)
+    assert report.images[0].errors[2] < 1e-6 < report.images[0].errors[1]
+
+
+@pytest.mark.parametrize(
+    ("side", "body", "period"),
+    [
+        (32, f"c = {DENSE}(x, w) m = ReduceMax(c, one) y = Squeeze(m)", 1),
+        (32, f"c = {DENSE}(x, w) y = Slice(c, starts, ends, axes)", 1),
+        (32, f"c = {STRIDED}(x, w) y = ConvTranspose<strides=[2,2]>(c, wide)", 2),
+        (41, "c = Conv<strides=[8,8]>(x, point) y = Resize<coordinate_transformation_mode=\"align_corners\", "
+             "mode=\"linear\">(c, , , sizes)", 8),
+    ],
+    ids=["squeezed", "cropped", "wide deconvolution", "resized to an odd size"],
+)  # fmt: skip
+def test_a_maps_stride_is_read_from_its_layers_and_not_its_size(noise, side, body, period):
+    constants = {"one": [1], "starts": [4, 4], "ends": [-4, -4], "axes": [2, 3], "sizes": [1, 3, 41, 41]}
+    wide = RNG.standard_normal((3, 3, 6, 6))
+    model = parse(
+        body, f"float[1,3,{side},{side}] x", "float[] y", w=W, point=W[..., :1, :1], wide=wide, **constants
+    )
+    errors = analysis.shift(model, noise, max_shift=8).images[0].errors
+    assert [error < 1e-5 for error in errors] == [count % period == 0 for count in range(9)]
 
 
 @pytest.mark.parametrize("ending", ["y = Identity(d)", "y = Transpose<perm=[0,2,3,1]>(d)"])
@@ -140,14 +218,19 @@ def test_agreement_compares_top_classes(noise):
     assert analysis.agreement(same, opposite, noise) == {str(noise): False}
 
 
+def test_agreement_of_masks_is_the_share_of_positions(save):
+    pixels = np.random.default_rng(4).integers(0, 256, (32, 32, 3))
+    same, red = parse("y = Identity(x)"), parse("y = Mul(x, k)", k=np.reshape([1.0, 0, 0], (3, 1, 1)))
+    (share,) = analysis.agreement(same, red, save(pixels), preprocessing=UNIT).values()
+    assert share == np.mean(pixels.argmax(-1) == 0)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
-        (
-            parse("y = Add(x, z)", "float[1,3,8,8] x, float[1] z"),
-            {},
-            "does not take an image: it has 2 inputs",
-        ),
+        (parse("y = Add(x, z)", "float[1,3,8,8] x, float[1] z"), {}, "cannot be computed without 'z'"),
+        (parse("y = Add(x, z)", "float[1,3,8,8] x, float[1,3,8,8] z"), {}, "takes 2 images"),
+        (parse("y = Log(x)"), {}, "not finite"),
         (parse("y = Neg(x)", "int64[1,128] x", "int64[1,128] y"), {}, "not 4 axes"),
         (parse("y = Neg(x)", "float[1,8,32,32] x"), {}, "not 1 or 3 channels"),
         (
@@ -223,6 +306,29 @@ def test_a_stacks_points_are_where_the_network_reads(save):
     for options in ({"depth": 3}, {"layer": 2}, {"layer": "a?"}, {"group": 1}, {"positions": [(40, 0)]}):
         with pytest.raises(OnnxShiftError, match=r"not 3|no deformable layer|from 0 to 0|outside"):
             analysis.offsets(model, image, **options)
+
+
+@pytest.mark.parametrize(
+    "stem",
+    [
+        'p = AveragePool<kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER">(x)',
+        'p = AveragePool<kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_LOWER">(x)',
+        "z = Pad(x, pads) p = AveragePool<kernel_shape=[3,3], strides=[2,2]>(z)",
+        'p = ai.onnxshift.BlurPool<kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER">(x)',
+    ],
+)
+def test_uneven_padding_does_not_displace_the_points(save, stem):
+    rows, columns = np.indices((32, 32))
+    mean = np.eye(3)[..., None, None] * np.ones((3, 3)) / 9
+    body = f"{stem} y = DeformConv<pads=[1,1,1,1]>(p, w, o)"
+    model = parse(body, w=mean, o=field(ROTATION, 16), pads=[0, 0, 0, 1, 0, 0, 1, 0])
+    model.opset_import.add(domain="ai.onnxshift", version=1)
+    (samples,) = analysis.offsets(
+        model, save(np.dstack([columns, rows, rows])), positions=[(16.4, 12.4)]
+    ).samples
+    x = np.float32([[columns, rows, rows]])
+    (y,) = onnxshift.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(samples.points.mean(0), y[0, :2, 6, 8], atol=1e-3)
 
 
 def test_offsets_that_are_not_finite_fall_outside(noise):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxshift import OnnxShiftError
-from onnxshift.analysis import Preprocessing
+from onnxshift.analysis import Preprocessing, _images
 from onnxshift.analysis._images import Images, Picture
 
 Image = pytest.importorskip("PIL.Image")
@@ -30,6 +30,14 @@ def test_every_mode_gives_its_own_pixels(tmp_path):
     np.testing.assert_allclose(read(tmp_path / "image.jpg", flat)[3, 3], (200, 40, 90), atol=3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("int32", 255), ("int32", 65535), ("float32", 1), ("float32", 255)]
+)
+def test_a_32_bit_file_is_scaled_by_the_range_that_it_uses(tmp_path, dtype, white):
+    levels = Image.fromarray((GREY[..., 0] * float(white) / 255).astype(dtype))
+    np.testing.assert_allclose(read(tmp_path / "deep.tif", levels), GREY.repeat(3, 2), atol=1e-2)
+
+
 def test_what_is_transparent_is_white(tmp_path):
     alpha = GREY[::-1]
     got = read(tmp_path / "alpha.png", Image.fromarray(np.dstack([RGB, alpha])))
@@ -46,6 +54,25 @@ def test_exif_rotation_is_applied(tmp_path):
     np.testing.assert_allclose(got, RGB, atol=1e-3)
 
 
+def test_a_damaged_exif_block_is_ignored(tmp_path):
+    got = read(tmp_path / "image.png", Image.fromarray(RGB), exif=b"Exif\0\0no tags here")
+    np.testing.assert_allclose(got, RGB, atol=1e-3)
+
+
+def test_a_large_jpeg_is_decoded_small_and_keeps_its_coordinates(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 99_999)  # As for 200 megapixels.
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    ramps = np.moveaxis(np.indices((1, 601, 1003))[::-1] // 4, 0, -1)[0].astype(np.uint8)
+    Image.fromarray(ramps).save(path := tmp_path / "phone.jpg", exif=exif, quality=95)
+    (small, box), (full, _) = (Picture(path, side).cover(16, 16) for side in (16, 1003))
+    assert box == (0, 201, 601, 802)
+    np.testing.assert_allclose(small, full, atol=0.02)
+    monkeypatch.setattr(_images, "_MAX_PIXELS", 99_999)
+    with pytest.raises(OnnxShiftError, match="1003x601 pixels, and the limit"):
+        Picture(path)
+
+
 def test_any_size_is_scaled_and_cropped_about_its_centre(tmp_path):
     Image.fromarray(RGB).save(tmp_path / "wide.png")
     pixels, box = Picture(tmp_path / "wide.png").cover(6, 6)
@@ -58,11 +85,11 @@ def test_a_folder_gives_its_images_and_says_which_it_skipped(tmp_path):
     (tmp_path / "cats.jpg").mkdir()
     for name in ("B.JPG", "a.png", "cats.jpg/c.Jpeg", ".hidden.png"):
         Image.fromarray(RGB).save(tmp_path / name)
-    for name in ("labels.txt", "._B.JPG", "broken.png"):
+    for name in ("labels.txt", "._B.JPG", "broken.png", "phone.HEIC"):
         (tmp_path / name).write_text("not an image")
-    with pytest.warns(UserWarning, match=r"broken\.png: it is not a JPEG") as caught:
-        assert [picture.path.name for picture in Images(tmp_path)] == ["B.JPG", "a.png", "c.Jpeg"]
-    assert len(caught) == 1
+    with pytest.warns(UserWarning, match=r"(broken\.png|phone\.HEIC): it is not a JPEG") as caught:
+        assert [picture.path.name for picture in Images(tmp_path).read()] == ["B.JPG", "a.png", "c.Jpeg"]
+    assert len(caught) == 2
 
 
 def test_an_unreadable_image_is_named_with_the_cause(tmp_path):
@@ -73,7 +100,7 @@ def test_an_unreadable_image_is_named_with_the_cause(tmp_path):
     causes = {"cut.png": "truncated", "empty.png": "empty", "absent.png": "No such file", "none": "holds no"}
     for name, cause in causes.items():
         with pytest.raises(OnnxShiftError, match=f"{name}.*{cause}"):
-            list(Images(tmp_path / name))
+            list(Images(tmp_path / name).read())
 
 
 def test_normalization():

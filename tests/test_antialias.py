@@ -185,6 +185,20 @@ def test_what_is_skipped_has_a_reason_and_stays(body, reason):
     )
 
 
+@pytest.mark.parametrize("version", [7, 10])
+def test_the_model_zoos_old_opsets_are_taken(version):
+    body = f"c = {STRIDED}(x, w3) r = Clip<min=0.0, max=6.0>(c) y = Softmax(r)"
+    old = parse(body)
+    old.opset_import[0].version = version
+    dense = np.exp(blur(np.clip(run(parse(f"y = {DENSE}(x, w3)")), 0, 6)))
+    expected = dense / dense.sum((1, 2, 3), keepdims=True)
+    assert relative_error(run(onnxshift.antialias(old, stem=True)), expected) < 1e-5
+    old = parse(f"c = {STRIDED}(x, w3) y = Upsample<scales=[1.0,1.0,2.0,2.0]>(c)")
+    old.opset_import[0].version = 7
+    with pytest.raises(OnnxShiftError, match="export it at opset 11"):
+        onnxshift.antialias(old, stem=True)
+
+
 def test_twice_equals_once():
     once = onnxshift.antialias(
         parse(f"p = MaxPool<strides=[2,2], kernel_shape=[2,2]>(x) c = Conv(p, w1) y = {STRIDED}(c, w3)")

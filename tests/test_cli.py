@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import signal
 import subprocess
@@ -18,6 +19,7 @@ import pytest
 import onnxshift
 from onnxshift import _cases, cli
 from onnxshift._measure.error import relative_error
+from onnxshift._measure.runtime import runtime_errors
 
 ROOT = Path(__file__).parent.parent
 EXPORTS = ROOT / "tests" / "data" / "exports"
@@ -113,6 +115,32 @@ def test_optimize_says_when_there_is_nothing_to_compare_with(command):
     assert "unknown custom op acme::Magic" in out and "did not run" in out
 
 
+def test_a_size_that_the_model_refuses_does_not_turn_the_check_off(command):
+    save("in.onnx", "g (float[N] x) => (float[2,2] y) <int64[2] s = {2,2}> { y = Reshape(x, s) }")
+    assert "random x [4]: relative error" in command("optimize", "in.onnx", "-o", "out.onnx", "--shape", 4)
+    assert "do not suit the model" in command("optimize", "in.onnx", "-o", "no.onnx", "--shape", 5, status=1)
+    assert not Path("no.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    "place", ["/src/a.h:39 void ort::A::B(const ort::C&, bool) const", "a_attributes.h:206 Validate"]
+)
+def test_the_runtimes_message_loses_its_source_location_and_nothing_else(place):
+    cause = "The offset (18) must be 2 * kH."
+    with pytest.raises(onnxshift.OnnxShiftError) as caught, runtime_errors():
+        raise RuntimeError(f"[ONNXRuntimeError] : 1 : FAIL : {place} {cause}")
+    assert str(caught.value) == cause
+
+
+def test_a_reader_that_leaves_early_does_not_stop_the_write(command, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        command("optimize", BLUR, "-o", "out.onnx")
+    assert_gives_recorded_outputs("out.onnx", BLUR)
+
+
 def test_optimize_feeds_every_type_of_input(command):
     save(
         "in.onnx",
@@ -200,7 +228,8 @@ def test_each_command_names_a_bad_file(command, photo, name):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--shape", "1,3,8,8"], "expected a name"),
+        (["--dim", "8"], "expected a name"),
+        (["--shape", "1,3,8"], "cannot be [1, 3, 8]"),
         (["--shape", "nobody=1,3,8,8"], "no input 'nobody'"),
         (["--dim", "nothing=8"], "no dynamic dimension 'nothing'"),
         (["--dim", "h=tall"], "whole numbers"),
@@ -273,11 +302,33 @@ def test_antialias_then_shift(command, photo):
     assert [change["was"] for change in result["changed"]] == ["Conv"] + ["shortcut Conv"] * 3
 
     arguments = "shift", CLASSIFIER, "smooth.onnx", "--image", ".", "--size", 64, "--max-shift", 4, "--layers"
-    assert "consistency" in command(*arguments, "--plot", "shift.svg")
+    out = command(*arguments, "--plot", "shift.svg")
+    for expected in ("consistency", "normalization: imagenet", "first lost at", "multiples of 32 pixels"):
+        assert expected in out
     assert "<svg" in Path("shift.svg").read_text()
     first, second = json.loads(command(*arguments, "--json"))["models"]
     assert second["jitter"] < first["jitter"]
     assert len(first["images"][0]["probability"]) == len(first["layers"][0]["errors"]) == 5
+
+
+def test_antialias_writes_a_model_that_has_no_top_class(command, photo):
+    body = "p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = Neg(p)"
+    save("mask.onnx", f"g (float[1,3,20,20] x) => (float[1,3,10,10] y) {{ {body} }}")
+    assert "% of the positions in 1 image" in command(
+        "antialias", "mask.onnx", "-o", "a.onnx", "--image", photo
+    )
+    save("depth.onnx", f"g (float[1,1,20,20] x) => (float[1,1,10,10] y) {{ {body} }}")
+    assert "agrees" not in command("antialias", "depth.onnx", "-o", "b.onnx", "--image", photo)
+    assert ("ai.onnxshift", "MaxBlurPool") in op_types("b.onnx")
+
+
+def test_a_plot_is_drawn_by_default_and_replaces_nothing(command, photo):
+    model = save("in.onnx", "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }")
+    Path("shift.png").write_text("mine")
+    for option in ("--json", "--no-plot"):
+        command("shift", model, "--image", photo, option)
+    assert "Wrote shift-2.png" in command("shift", model, "--image", photo)
+    assert [path.read_bytes()[:4] for path in sorted(Path().glob("shift*"))] == [b"\x89PNG", b"mine"]
 
 
 def test_offsets(command, photo):

@@ -110,6 +110,7 @@ def any_size(request):
         (b"\x89HDF\r\n\x1a\n" + bytes(64), "HDF5"),
         (b"<!DOCTYPE html><html></html>", "web page"),
         (b"\x14\0\0\0ORTM" + bytes(64), r"\.ort format"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "is an image"),
         (b"hello, world\n", "not an ONNX model"),
         (numpy_helper.from_array(X).SerializeToString(), "not an ONNX model|damaged"),
         (network().SerializeToString()[:5000], "cut off"),

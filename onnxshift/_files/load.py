@@ -18,6 +18,7 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the file itself: run `git lfs pull`"
 _CHECKPOINT = "not an ONNX model: export the network to ONNX first"
+_IMAGE = "is an image, not an ONNX model"
 # (offset, magic bytes, cause)
 _OTHER_FORMATS = (
     (0, _LFS_POINTER, _LFS_ADVICE),
@@ -27,6 +28,8 @@ _OTHER_FORMATS = (
     (0, b"\x89HDF", f"is an HDF5 checkpoint, {_CHECKPOINT}"),
     (4, b"TFL3", f"is a TensorFlow Lite file, {_CHECKPOINT}"),
     (4, b"ORTM", "is in ONNX Runtime's own .ort format: give the .onnx file that it was made from"),
+    (0, b"\xff\xd8\xff", _IMAGE),
+    (0, b"\x89PNG", _IMAGE),
     (0, b"\x1f\x8b", "is compressed with gzip: unpack it first"),
     (0, b"<", "is a web page or XML, not an ONNX model: if it was downloaded, use the raw file's link"),
     (0, b"\x08", "is cut off or damaged: copy or download it again"),  # A model begins with its IR version.

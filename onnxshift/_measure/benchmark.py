@@ -17,7 +17,7 @@ from onnxshift._measure.inputs import Sizes, describe
 from onnxshift._measure.memory import peak_memory
 from onnxshift._measure.runtime import CPU, RuntimeFailure, open_session, quiet_options
 from onnxshift._measure.timing import take_turns
-from onnxshift.rewrite.pipeline import has_our_nodes
+from onnxshift.opset._nodes import has_our_nodes
 
 _SIDES = (224, 256, 64, 32)
 
@@ -47,7 +47,7 @@ def benchmark(
     path: Path, sizes: Sizes, provider: str = CPU, threads: int = 0, seconds: float = 2, memory: bool = True
 ) -> Benchmark:
     model = load_model(path)
-    sizes.check(model)
+    sizes = sizes.checked(model)
     sessions, load_seconds, notes = {}, {}, []
 
     def start(name: str, create: Any) -> Any:

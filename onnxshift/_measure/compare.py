@@ -31,7 +31,7 @@ def run(session: Any, feeds: Feeds) -> list[Any]:
 
 
 def first_that_runs(
-    session: Any, model: ir.Model, sizes: Sizes, sides: tuple[int, ...]
+    session: Any, model: ir.Model, sizes: Sizes, sides: tuple[int, ...] = (64, 224, 256, 32)
 ) -> tuple[int, Feeds, Any]:
     """Tries each side for the dynamic axes. Returns the first that works, its input and its outputs."""
     failures: dict[str, RuntimeFailure] = {}
@@ -49,7 +49,7 @@ def first_that_runs(
 
 def baselines(session: Any, model: ir.Model, sizes: Sizes) -> list[tuple[Feeds, Any]]:
     """Inputs with the original's outputs: a plain one, and a batch of odd or oblong ones if it takes that."""
-    side, feeds, outputs = first_that_runs(session, model, sizes, (64, 224, 256, 32))
+    side, feeds, outputs = first_that_runs(session, model, sizes)
     for batch, other_side, skew in ((2, side + 1, 2), (1, side + 1, 2), (2, side - 32, 32), (2, side, 0)):
         other = random_inputs(model, sizes, batch, other_side, skew)
         if describe(other) != describe(feeds):
@@ -72,7 +72,7 @@ def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feed
             if error > max(tolerance, _NOISE_FACTOR * floor):
                 raise OnnxShiftError(
                     f"the output {name!r} differs from the original's on random {describe(feeds)}: "
-                    f"relative error {error:.1e}, where {tolerance:.0e} is allowed"
+                    f"relative error {error:.1e}, where {tolerance:.0e} is allowed (--no-check skips this)"
                 )
             if error > tolerance:
                 doubts[name] = f"{name!r} differs, but a tiny change of the input moves the original's too"

@@ -22,11 +22,16 @@ def relative_error(got: Any, expected: Any) -> float:
         return math.inf
     if expected.dtype.kind != "f":
         return float(np.count_nonzero(got != expected)) / max(expected.size, 1)
-    finite = np.isfinite(expected)
-    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    got, expected = got[finite].astype(np.float64), expected[finite].astype(np.float64)
+    if not (finite := np.isfinite(expected)).all():
+        if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        got, expected = got[finite], expected[finite]
     if not np.isfinite(got).all():
         return math.inf
-    difference, size = float(np.linalg.norm(got - expected)), float(np.linalg.norm(expected))
+    difference, size = _length(np.subtract(got, expected, dtype=np.float64)), _length(expected)
     return difference / size if size else difference
+
+
+def _length(array: np.ndarray) -> float:
+    """`np.linalg.norm` would start BLAS threads, which then spin against the runtime's."""
+    return math.sqrt(np.square(array, dtype=np.float64).sum())

@@ -21,19 +21,23 @@ _FORMULA = re.compile(r"[-+*/(]")
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the user chose: whole shapes by input name, and dynamic dimensions by their own names."""
+    """What the user chose: whole shapes by input name, and dynamic dimensions by their own names.
+
+    A model's only input may go by the empty name.
+    """
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self.shapes or self.dims)
-
-    def check(self, model: ir.Model) -> None:
-        inputs = {value.name: value for value in _inputs(model)}
-        for name, shape in self.shapes.items():
+    def checked(self, model: ir.Model) -> "Sizes":
+        """Returns the same sizes with every input named, if they fit the model."""
+        inputs = {str(value.name): value for value in _inputs(model)}
+        only = next(iter(inputs)) if len(inputs) == 1 else ""
+        shapes = {name or only: shape for name, shape in self.shapes.items()}
+        for name, shape in shapes.items():
             if name not in inputs:
-                raise OnnxShiftError(f"the model has no input {name!r}: it has {list(inputs)}")
+                cause = f"the model has no input {name!r}" if name else "a shape needs its input's name"
+                raise OnnxShiftError(f"{cause}: it has {list(inputs)}")
             declared = inputs[name].shape
             fixed = [static_dim(inputs[name], axis) for axis in range(len(shape))]
             if declared is not None and (
@@ -46,6 +50,7 @@ class Sizes:
         known = sorted({name for value in inputs.values() for name in _dim_names(value) if name})
         for name in self.dims.keys() - known:
             raise OnnxShiftError(f"the model has no dynamic dimension {name!r}: it has {known or 'none'}")
+        return Sizes(shapes, self.dims)
 
 
 def random_inputs(model: ir.Model, sizes: Sizes, batch: int, side: int, skew: int = 0) -> Feeds:

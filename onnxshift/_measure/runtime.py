@@ -11,11 +11,11 @@ from onnxshift._errors import OnnxShiftError
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
-# The status prefix, and the C++ source location and signature that some messages carry.
+# The status prefix, a dump of the node, and the C++ source line with its function's signature or name.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed: ?"
-    r"|Non-zero status code returned while running |Status Message: "
-    r"|\S+\.(cc|cpp|h):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with .*?\])? "
+    r"|Non-zero status code returned while running |Status Message: |In Node, \(.*? , Error "
+    r"|\S+\.(cc|cpp|h):\d+ ((\S+ ){0,3}?\S+::[^ (]+\(([^()]|\([^()]*\))*\)( const)?( \[with .*?\])?|\S+) "
 )
 _FATAL = 4
 

@@ -1,14 +1,19 @@
 """Where the cells of each feature map lie in the input image."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.analysis._network import Network
+from onnxshift.analysis._network import Network, reads
 from onnxshift.opset import DOMAIN
+from onnxshift.rewrite.constants import constant
 from onnxshift.rewrite.graph import attribute, input_at
+from onnxshift.rewrite.padding import read_pad
+from onnxshift.rewrite.report import Declined
 
 _BLURS = ("BlurPool", "MaxBlurPool", "ConvBlurPool")
 _WINDOWS = ("Conv", "DeformConv", "MaxPool", "AveragePool", "LpPool", *_BLURS)
@@ -32,8 +37,8 @@ class Grid:
     period: np.ndarray
 
     def as_image(self, array: np.ndarray) -> np.ndarray:
-        """The first of the batch, as `[H, W, C]`."""
-        return np.moveaxis(array[:1], self.axes, (0, 1)).reshape(*self.size, -1)
+        """The first of the batch, as `[H, W, C]`. With fewer than 4 axes there may be no batch."""
+        return np.moveaxis(array[:1] if array.ndim == 4 else array, self.axes, (0, 1)).reshape(*self.size, -1)
 
 
 def trace_grids(network: Network) -> tuple[dict[ir.Value, Grid], Shapes]:
@@ -41,98 +46,106 @@ def trace_grids(network: Network) -> tuple[dict[ir.Value, Grid], Shapes]:
     graph = network.model.graph
     derived = {network.input: None}
     for node in graph:
-        if node.op_type != "Shape" and any(value in derived for value in node.inputs):
-            derived.update(dict.fromkeys(node.outputs[:1] if node.op_type != "Split" else node.outputs))
-    kernels = [node.inputs[1] for node in graph if node.op_type in ("Conv", "DeformConv")]
+        if node.op_type != "Shape" and any(value in derived for value in reads(node)):
+            derived.update(dict.fromkeys(value for value in node.outputs if value.name))
+    kernels = [node.inputs[1] for node in graph if node.op_type in ("Conv", "ConvBlurPool", "DeformConv")]
     tensors = (
         value for value in [*derived, *kernels] if value and isinstance(value.type, ir.TensorType | None)
     )
     shapes = network.shapes(tensors)
 
-    ones = np.ones(2, int)
-    start = Grid(
-        (1, 2) if network.channels_last else (2, 3), np.array(network.size), ones * 1.0, ones * 0.0, ones
-    )
+    start = Grid(network.axes, np.array(network.size), np.ones(2), np.zeros(2), np.ones(2, int))
     grids = {network.input: start}
     nearest = dict(grids)  # For a value that is no map, such as a list of tokens: the map that it came from.
+    by_size = {network.size: start}
     for node in graph:
-        sources = [value for value in node.inputs if value in nearest]
+        sources = [value for value in reads(node) if value in nearest]
         if not sources or node.op_type == "Shape":
             continue
-        maps = [grids[value] for value in sources if value in grids]
+        operands = node.inputs[:1] if node.op_type in (*SPATIAL_OPS, "Pad", "Slice") else sources
+        maps = [grids[value] for value in operands if value in grids]
         parent = max(maps, key=lambda grid: grid.size.prod()) if maps else nearest[sources[0]]
-        parent = grids.get(node.inputs[0], parent) if node.op_type in SPATIAL_OPS else parent  # type: ignore[arg-type]
-        period = np.lcm.reduce([grid.period for grid in maps or [parent]])
+        periods = [parent.period, *(grids[value].period for value in sources if value in grids)]
         for output in node.outputs:
-            grid = _child(node, parent, bool(maps), period, shapes) if output in shapes else None
-            nearest[output] = grid or parent
-            if grid:
-                grids[output] = grid
+            nearest[output] = parent
+            shape = shapes.get(output, ())
+            axes = _spatial_axes(node, shape, parent, bool(maps), network.batch)
+            if axes is None or shape[axes[0]] * shape[axes[1]] <= 1:
+                continue
+            size = np.array([shape[axis] for axis in axes])
+            step = _step(node, parent, size, by_size.get(tuple(size)))
+            stride = parent.stride * step
+            origin = parent.origin + parent.stride * _first_centre(node, parent, size, step, shapes)
+            period = np.lcm.reduce([*periods, np.ceil(stride - 1e-6).astype(int)])
+            grids[output] = nearest[output] = by_size[tuple(size)] = Grid(axes, size, stride, origin, period)
     return grids, shapes
 
 
-def _child(node: ir.Node, parent: Grid, is_direct: bool, period: np.ndarray, shapes: Shapes) -> Grid | None:
-    shape = shapes[node.outputs[0]]
-    axes = _spatial_axes(node, shape, parent, is_direct)
-    if axes is None or shape[axes[0]] * shape[axes[1]] <= 1:
-        return None
-    size = np.array([shape[axis] for axis in axes])
-    if node.op_type in _WINDOWS:
-        step = np.array(attribute(node, "strides") or [2 if node.op_type in _BLURS else 1] * 2)
-    elif node.op_type in ("Pad", "Concat"):
-        step = np.ones(2)
-    else:
-        step = np.array([_scale(*pair) for pair in zip(parent.size, size, strict=True)])
-    stride = parent.stride * step
-    if node.op_type in _WINDOWS and not attribute(node, "auto_pad", "").startswith("SAME"):
-        origin = parent.origin + parent.stride * _first_centre(node, shapes)
-    else:  # The two maps share their centre.
-        origin = parent.origin + (parent.stride * (parent.size - 1) - stride * (size - 1)) / 2
-    return Grid(axes, size, stride, origin, np.lcm(period, np.ceil(stride - 1e-6).astype(int)))
-
-
 def _spatial_axes(
-    node: ir.Node, shape: Sequence[int], parent: Grid, is_direct: bool
+    node: ir.Node, shape: Sequence[int], parent: Grid, reads_map: bool, batch: int
 ) -> tuple[int, int] | None:
-    if len(shape) not in (3, 4):
+    if len(shape) not in (2, 3, 4):
         return None
-    if node.op_type in _WINDOWS or node.op_type == "ConvTranspose":
+    if node.op_type in (*_WINDOWS, "ConvTranspose"):
         is_last = node.domain == DOMAIN and attribute(node, "channels_last", 0)
-        return None if len(shape) == 3 else (1, 2) if is_last else (2, 3)
-    if is_direct and node.op_type == "Transpose":
+        return None if len(shape) != 4 or not reads_map else (1, 2) if is_last else (2, 3)
+    if reads_map and node.op_type == "Transpose":
         order = attribute(node, "perm", list(range(len(shape)))[::-1])
         return order.index(parent.axes[0]), order.index(parent.axes[1])
-    candidates = [axes for axes in (parent.axes, (2, 3), (1, 2)) if max(axes) < len(shape)]
-    if is_direct and node.op_type in (*_SCALINGS, "Pad", "Concat", "GridSample"):
+    candidates = [axes for axes in (parent.axes, (2, 3), (1, 2), (0, 1)) if max(axes) < len(shape)]
+    if reads_map and node.op_type in (*_SCALINGS, "Pad", "Concat", "GridSample"):
         return candidates[0]
-    # A reshaped or reduced tensor is a map if it has its parent's size, or a whole multiple of it.
-    for factor in range(1, 9 if len(shape) == 4 else 2):
+    # A reshaped or reduced tensor is a map if it has its parent's size, or a whole multiple or part of it.
+    for factor in range(1, 9 if len(shape) == 4 and shape[0] == batch else 2):
         for axes in candidates:
-            if [shape[axis] for axis in axes] == (parent.size * factor).tolist():
+            size = np.array([shape[axis] for axis in axes])
+            if (size == parent.size * factor).all() or (size * factor == parent.size).all():
                 return axes
     return None
 
 
+def _step(node: ir.Node, parent: Grid, size: np.ndarray, twin: Grid | None) -> np.ndarray:
+    """The width of a new cell in old ones. `twin` is an earlier map of the new size."""
+    if node.op_type in _WINDOWS:
+        return np.array(attribute(node, "strides", [1, 1]))
+    if node.op_type == "ConvTranspose":
+        return 1 / np.array(attribute(node, "strides", [1, 1]))
+    steps = input_at(node, 4)
+    is_crop = node.op_type == "Slice" and (steps is None or np.all(constant(steps) == 1))
+    if is_crop or node.op_type in ("Pad", "Concat"):
+        return np.ones(2)
+    # A decoder resizes to an earlier map's size, whatever ratio the strides' rounding has left.
+    if twin and (abs(size * twin.stride / parent.stride - parent.size) <= 1).all():
+        return twin.stride / parent.stride
+    return np.array([_scale(*pair) for pair in zip(parent.size, size, strict=True)])
+
+
 def _scale(before: int, after: int) -> float:
-    """The width of a new cell in old ones: a whole ratio, where only rounding or a crop hides one."""
+    """A whole ratio, where only rounding hides one."""
     small, large = sorted((before, after))
     whole = round(large / small)
     ratio = whole if abs(whole * small - large) <= max(whole, 2) else large / small
     return ratio if before >= after else 1 / ratio
 
 
-def _first_centre(node: ir.Node, shapes: Shapes) -> np.ndarray:
-    """The centre of the first window, in cells of the node's input."""
-    weight = input_at(node, 1)
-    kernel = np.array(attribute(node, "kernel_shape") or shapes[weight][2:])  # type: ignore[index]
-    centre = (kernel - 1) * np.array(attribute(node, "dilations", [1, 1])) / 2 - attribute(
-        node, "pads", [0, 0]
-    )[:2]
-    if node.op_type == "MaxBlurPool":
-        centre += (np.array(attribute(node, "max_kernel_shape")) - 1) / 2 - attribute(node, "max_pads")[:2]
-    if node.op_type == "ConvBlurPool":
-        centre += 1 - np.array(attribute(node, "conv_pads")[:2])
-    return centre
+def _first_centre(node: ir.Node, parent: Grid, size: np.ndarray, step: np.ndarray, shapes: Shapes) -> Any:
+    """The centre of the first new cell, in old cells."""
+    if node.op_type == "Pad":
+        with contextlib.suppress(Declined):
+            return -read_pad(node, list(parent.axes)).sides[0]
+        return -((size - parent.size) // 2)  # Pads that are computed from the size are SAME's.
+    if node.op_type not in _WINDOWS:  # The two maps share their centre.
+        return (parent.size - 1 - step * (size - 1)) / 2
+    kernel = np.array(attribute(node, "kernel_shape") or shapes[node.inputs[1]][2:])  # type: ignore[index]
+    reach = (kernel - 1) * attribute(node, "dilations", [1, 1])
+    centre, length = 0, parent.size
+    if inner_pads := attribute(node, "max_pads") or attribute(node, "conv_pads"):  # A window before the blur.
+        pads = np.reshape(inner_pads, (2, 2))
+        inner_reach = np.array(attribute(node, "max_kernel_shape") or shapes[node.inputs[1]][2:]) - 1  # type: ignore[index]
+        centre, length = inner_reach / 2 - pads[0], length + pads.sum(0) - inner_reach
+    total = np.maximum((size - 1) * step + reach + 1 - length, 0)
+    same = {"SAME_UPPER": total // 2, "SAME_LOWER": total - total // 2}
+    return centre + reach / 2 - same.get(attribute(node, "auto_pad"), attribute(node, "pads", [0, 0])[:2])
 
 
 def label(node: ir.Node) -> str:

@@ -1,22 +1,31 @@
 """Finds and decodes images as people have them, and turns their pixels into a model's input."""
 
+import contextlib
 import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from onnxshift._errors import OnnxShiftError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 ImageSource = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+# The last ones cannot be read, and are listed so that a folder's photographs are not passed over in silence.
+_SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp",
+    ".avif", ".heic", ".heif",
+)  # fmt: skip
+_MAX_PIXELS = 1 << 28
 MAX_SIDE = 8192
 # The mean and deviation of pixels from 0 to 1.
 NORMALIZATIONS: dict[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -58,17 +67,28 @@ class Preprocessing:
         if self.size is not None and not all(1 <= side <= MAX_SIDE for side in self.size):
             raise OnnxShiftError(f"expected a size from 1 to {MAX_SIDE} a side, got {list(self.size)}")
 
+    def _preset(self, dtype: np.dtype) -> str:
+        return self.normalize or ("raw" if dtype.kind in "iu" else "imagenet")
+
+    def describe(self, dtype: np.dtype) -> str:
+        """The normalization that an input of this type gets."""
+        own = [
+            f"{name} {list(values)}"
+            for name in ("mean", "std")
+            if (values := getattr(self, name)) is not None
+        ]
+        return ", ".join([self._preset(dtype)] * (len(own) < 2) + own + ["BGR"] * self.bgr)
+
     def apply(self, pixels: np.ndarray, channels: int, dtype: np.dtype) -> np.ndarray:
         """Turns `[H, W, 3]` pixels from 0 to 1 into `[H, W, channels]` input values."""
-        is_integer = dtype.kind in "iu"
-        preset = NORMALIZATIONS[self.normalize or ("raw" if is_integer else "imagenet")]
+        preset = NORMALIZATIONS[self._preset(dtype)]
         mean = np.array(preset[0] if self.mean is None else self.mean, np.float32)
         std = np.array(preset[1] if self.std is None else self.std, np.float32)
         if channels == 1:
             luma = np.array([[0.299], [0.587], [0.114]], np.float32)
             pixels, mean, std = pixels @ luma, mean.mean(keepdims=True), std.mean(keepdims=True)
         values = ((pixels - mean) / std)[..., :: -1 if self.bgr else 1]
-        if is_integer:
+        if dtype.kind in "iu":
             values = np.clip(np.rint(values), np.iinfo(dtype).min, np.iinfo(dtype).max)
         return values.astype(dtype)
 
@@ -86,11 +106,11 @@ class Images:
     def __len__(self) -> int:
         return len(self._paths)
 
-    def __iter__(self) -> Iterator["Picture"]:
+    def read(self, side: int = MAX_SIDE) -> Iterator["Picture"]:
         failures = 0
         for path in self._paths:
             try:
-                picture = Picture(path)
+                picture = Picture(path, side)
             except OnnxShiftError as error:
                 failures += 1
                 if path in self._named or failures == len(self._paths):
@@ -114,27 +134,32 @@ def _find(folder: Path) -> list[Path]:
 
 
 class Picture:
-    """A decoded image, turned upright by its EXIF tag. What is transparent is white."""
+    """A decoded image, turned upright by its EXIF tag. What is transparent is white.
 
-    def __init__(self, path: Path) -> None:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+    `side` is the most pixels across that will be asked for: a much larger JPEG is decoded at a smaller scale.
+    """
+
+    def __init__(self, path: Path, side: int = MAX_SIDE) -> None:
+        from PIL import Image, UnidentifiedImageError
 
         self.path = path
         try:
-            if path.exists() and not path.is_file():
-                raise OSError("it is not a file")
-            with Image.open(path, formats=_FORMATS) as file:
-                image = ImageOps.exif_transpose(file)
+            image, self._size = _decode(path, side)
         except UnidentifiedImageError:
-            cause = "it is not a JPEG, PNG or other common image" if path.stat().st_size else "it is empty"
+            cause = (
+                "it is not a JPEG, PNG, BMP, GIF, TIFF or WebP file" if path.stat().st_size else "it is empty"
+            )
             raise OnnxShiftError(f"cannot read the image {path}: {cause}") from None
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             cause = getattr(error, "strerror", None) or str(error)
             raise OnnxShiftError(f"cannot read the image {path}: {cause}") from None
         self._white = 255.0
         if image.mode.startswith(("I", "F")):  # Converting deep grey to RGB would clip it at 255.
-            self._white = 1.0 if image.mode == "F" else 65535.0
-            image = Image.fromarray(np.asarray(image, np.float32))
+            levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+            # A 32-bit file does not say which value is white.
+            whites = (65535.0,) if image.mode.startswith("I;16") else (1.0, 255.0, 65535.0)
+            self._white = next((white for white in whites if levels.max() <= white), float(levels.max()))
+            image = Image.fromarray(levels)
         elif image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -146,10 +171,34 @@ class Picture:
         """Scales the largest central box of that aspect to `[height, width, 3]` values from 0 to 1."""
         from PIL import Image
 
-        full_width, full_height = self._image.size
-        scale = min(full_width / width, full_height / height)
-        left, top = max(full_width - width * scale, 0) / 2, max(full_height - height * scale, 0) / 2
-        box = (left, top, full_width - left, full_height - top)
-        scaled = np.asarray(self._image.resize((width, height), Image.Resampling.BICUBIC, box), np.float32)
+        full = np.array(self._size)
+        margin = np.maximum(full - (full / (width, height)).min() * np.array((width, height)), 0) / 2
+        corners = np.array([margin, full - margin])
+        decoded = tuple((corners / full * self._image.size).ravel().tolist())
+        scaled = np.asarray(
+            self._image.resize((width, height), Image.Resampling.BICUBIC, decoded), np.float32
+        )
         pixels = np.clip(scaled.reshape(height, width, -1) / self._white, 0, 1)
-        return np.broadcast_to(pixels, (height, width, 3)), box
+        return np.broadcast_to(pixels, (height, width, 3)), tuple(corners.ravel().tolist())
+
+
+def _decode(path: Path, side: int) -> tuple["Image", tuple[int, int]]:
+    """Returns the upright image, and the width and height that it has in full."""
+    from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
+
+    if path.exists() and not path.is_file():
+        raise OSError("it is not a file")
+    with path.open("rb") as file:
+        is_jpeg = file.read(3) == b"\xff\xd8\xff"
+        file.seek(0)
+        # `Image.open` refuses a phone's 200 megapixels, which take little memory at a smaller scale.
+        image = JpegImagePlugin.JpegImageFile(file) if is_jpeg else Image.open(file, formats=_FORMATS)
+        width, height = image.size
+        if width * height > _MAX_PIXELS:
+            raise OSError(f"it has {width}x{height} pixels, and the limit is {_MAX_PIXELS:,} in all")
+        image.draft(None, (2 * side, 2 * side))
+        image.load()
+        with contextlib.suppress(SyntaxError):  # Viewers too show an image whose EXIF block is damaged.
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return ImageOps.exif_transpose(image), (height, width) if is_turned else (width, height)
+    return image, (width, height)

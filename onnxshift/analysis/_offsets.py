@@ -12,7 +12,7 @@ from onnxshift._errors import OnnxShiftError
 from onnxshift._files import ModelSource
 from onnxshift.analysis._geometry import Grid, Shapes, label, trace_grids
 from onnxshift.analysis._images import Box, Picture, Preprocessing
-from onnxshift.analysis._network import Network, Probe
+from onnxshift.analysis._network import Network, Probe, ancestors
 from onnxshift.opset import DOMAIN
 from onnxshift.reference import DeformConv
 from onnxshift.rewrite.graph import attribute, input_at, is_op
@@ -57,6 +57,7 @@ class OffsetReport:
 
     model: str
     image: str
+    normalization: str
     layers: list[LayerOffsets]
     stack: list[int]
     samples: list[Samples]
@@ -129,7 +130,8 @@ def offsets(
     `positions` are `(x, y)` in the image's pixels; each stands for the nearest output. `layer` is a name or
     an index. `group` keeps one offset group.
     """
-    picture, network = Picture(Path(image)), Network(model, preprocessing)
+    network = Network(model, preprocessing)
+    picture = Picture(Path(image), max(network.size))
     grids, shapes = trace_grids(network)
     nodes = [
         node
@@ -138,7 +140,7 @@ def offsets(
     ]
     if not nodes:
         raise OnnxShiftError(
-            f"{network.name} has no 2-D deformable convolution of the image in its main graph: "
+            f"{network.name} has no 2-D deformable convolution of the image alone in its main graph: "
             "`onnxshift optimize` lists any that it declined"
         )
     fields = [value for node in nodes for index in (2, 4) if (value := input_at(node, index)) is not None]
@@ -168,7 +170,8 @@ def offsets(
         start, points, regular = ((corner + p * scale)[..., ::-1] for p in (start, points, regular))
         samples.append(Samples(start, points, weights, regular))
     summaries = [each.summary() for each in layers]
-    return OffsetReport(network.name, str(image), summaries, stack, samples, box, pixels)
+    normalization = network.preprocessing.describe(network.dtype)
+    return OffsetReport(network.name, str(image), normalization, summaries, stack, samples, box, pixels)
 
 
 def _index(layers: list[_Layer], layer: int | str) -> int:
@@ -186,7 +189,7 @@ def _stack(layers: list[_Layer], top: int, depth: int | None, group: int | None)
         raise OnnxShiftError(f"expected a depth of at least 1, got {depth}")
     stack = [top]
     while len(stack) < (depth or _DEFAULT_DEPTH):
-        feeders = _ancestors(layers[stack[-1]].node.inputs[0])
+        feeders = ancestors(layers[stack[-1]].node.inputs[0])
         below = [index for index, each in enumerate(layers) if each.node in feeders]
         if not below:
             break
@@ -209,17 +212,6 @@ def _stack(layers: list[_Layer], top: int, depth: int | None, group: int | None)
     if group is not None and not 0 <= group < groups:
         raise OnnxShiftError(f"expected an offset group from 0 to {groups - 1}, got {group}")
     return stack
-
-
-def _ancestors(value: ir.Value | None) -> set[ir.Node]:
-    found: set[ir.Node] = set()
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if value is not None and (node := value.producer()) is not None and node not in found:
-            found.add(node)
-            pending += node.inputs if node.op_type != "Shape" else ()
-    return found
 
 
 def _follow(stack: list[_Layer], start: np.ndarray, groups: slice | None) -> tuple[np.ndarray, np.ndarray]:

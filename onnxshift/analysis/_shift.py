@@ -1,19 +1,20 @@
 """How a model's output moves when its input is shifted."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import ModelSource
 from onnxshift._measure.error import relative_error
 from onnxshift.analysis._geometry import SPATIAL_OPS, Grid, label, trace_grids
-from onnxshift.analysis._images import Images, ImageSource, Preprocessing
+from onnxshift.analysis._images import Images, ImageSource, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe
+from onnxshift.analysis._outputs import Map, Scores, find_output
 
 Progress = Callable[[int, int], None]  # Called with the steps done, and the steps in all.
 Direction = Literal["diagonal", "horizontal", "vertical"]
@@ -53,6 +54,7 @@ class ShiftReport:
 
     model: str
     output: str
+    normalization: str
     direction: str
     max_shift: int
     jitter: float
@@ -84,17 +86,29 @@ def shift(
             f"expected a largest shift from 1 to {room // 2}, half the input, got {max_shift}"
         )
     grids, shapes = trace_grids(network)
-    result = _choose_output(network, output, lambda value: value in grids or _is_scores(shapes.get(value)))
-    graph = network.model.graph
-    nodes = [node for node in graph if layers and node.op_type in SPATIAL_OPS and node.outputs[0] in grids]
-    probe = Probe(network, [result, *(node.outputs[0] for node in nodes)])
+    nodes = [node for node in network.model.graph if node.op_type in SPATIAL_OPS and node.outputs[0] in grids]
+    if (result := find_output(network, grids, shapes, output)) is None:
+        cause = f"{network.name} gives neither class scores nor a map of the image"
+        if output is not None or not nodes:
+            raise OnnxShiftError(f"{cause}{f' in {output!r}' * bool(output)}: {network.describe_outputs()}")
+        last = nodes[-1].outputs[0]
+        result = Map(str(last.name), last, grids[last])
+        warnings.warn(f"{cause}, so its last feature map, {last.name!r}, is measured", stacklevel=2)
+    nodes = nodes if layers else []
+    probe = Probe(network, [result.value, *(node.outputs[0] for node in nodes)])
     layer_grids = [grids[node.outputs[0]] for node in nodes]
     layer_errors = np.zeros((len(nodes), max_shift + 1))
+    canvas = (network.size + max_shift * step).tolist()
 
-    def outputs(pixels: np.ndarray, done: int) -> Iterator[np.ndarray]:
+    def outputs(picture: Picture, done: int) -> Iterator[np.ndarray]:
+        pixels, _ = picture.cover(*canvas)
         for count in range(max_shift + 1):
             top, left = count * step
             scores, *maps = probe(pixels[top : top + network.size[0], left : left + network.size[1]])
+            if not np.isfinite(scores).all():
+                raise OnnxShiftError(
+                    f"the output of {network.name} for {picture.path} is not finite: check the normalization"
+                )
             if count == 0:
                 unshifted = maps
             for row, grid, before, after in zip(layer_errors, layer_grids, unshifted, maps, strict=True):
@@ -103,14 +117,18 @@ def shift(
             yield scores
 
     found: list[ImageShifts] = []
-    for picture in pictures:
-        series = outputs(picture.cover(*(network.size + max_shift * step).tolist())[0], len(found))
-        name = str(picture.path)
-        found.append(_dense(name, series, grids[result], step) if result in grids else _classes(name, series))
-    is_dense = result in grids
+    for picture in pictures.read(max(canvas)):
+        name, series = str(picture.path), outputs(picture, len(found))
+        found.append(
+            _dense(name, series, result.grid, step)
+            if isinstance(result, Map)
+            else _classes(name, series, result)
+        )
+    is_dense = isinstance(result, Map)
     return ShiftReport(
         model=network.name,
-        output=str(result.name),
+        output=result.name,
+        normalization=network.preprocessing.describe(network.dtype),
         direction=direction,
         max_shift=max_shift,
         jitter=float(np.mean([image.jitter for image in found])),
@@ -126,87 +144,19 @@ def shift(
     )
 
 
-def agreement(
-    original: ModelSource,
-    changed: ModelSource,
-    images: ImageSource,
-    *,
-    preprocessing: Preprocessing | None = None,
-    progress: Progress = lambda done, total: None,
-) -> dict[str, bool]:
-    """Tells for each image whether two classifiers give its centre the same top class."""
-    pictures = Images(images)
-    probes = []
-    for source in (original, changed):
-        network = Network(source, preprocessing)
-        probes.append((network, Probe(network, network.model.graph.outputs)))
-    agrees: dict[str, bool] = {}
-    for picture in pictures:
-        tops = set()
-        for network, probe in probes:
-            results = probe(picture.cover(*network.size)[0])
-            scores = next((y for y in results if isinstance(y, np.ndarray) and _is_scores(y.shape)), None)
-            if scores is None:
-                raise OnnxShiftError(f"{network.name} has no output of class scores, so no top class")
-            tops.add(int(_probabilities(_first_scores(scores)[None]).argmax()))
-        agrees[str(picture.path)] = len(tops) == 1
-        progress(len(agrees), len(pictures))
-    return agrees
-
-
-def _choose_output(network: Network, name: str | None, is_usable: Callable[[ir.Value], bool]) -> ir.Value:
-    outputs = list(network.model.graph.outputs)
-    names = ", ".join(repr(value.name) for value in outputs)
-    if name is not None and not (outputs := [value for value in outputs if value.name == name]):
-        raise OnnxShiftError(f"{network.name} has no output {name!r}: it has {names}")
-    # An integer beside class scores is a label or a count.
-    outputs.sort(key=lambda value: not (value.dtype and value.dtype.is_floating_point()))
-    if (chosen := next(filter(is_usable, outputs), None)) is None:
-        names = ", ".join(repr(value.name) for value in outputs)
-        raise OnnxShiftError(f"{network.name} gives neither class scores nor a map of the image in {names}")
-    return chosen
-
-
-def _is_scores(shape: tuple[int, ...] | None) -> bool:
-    return (
-        bool(shape)
-        and shape is not None
-        and 0 not in shape
-        and math.prod(shape[1:]) == max(shape[1:], default=1)
-    )
-
-
-def _first_scores(scores: np.ndarray) -> np.ndarray:
-    return (scores[0] if scores.ndim > 1 else scores).ravel().astype(np.float64)
-
-
-def _probabilities(scores: np.ndarray) -> np.ndarray:
-    """`[shifts, classes]` from logits or from probabilities. One score stands for two classes."""
-    in_range = ((scores >= 0) & (scores <= 1)).all()
-    if scores.shape[1] == 1:
-        scores = np.hstack([1 - scores if in_range else 0 * scores, scores])
-    if in_range and np.allclose(scores.sum(1), 1, atol=0.01):
-        return scores
-    powers = np.exp(scores - scores.max(1, keepdims=True))
-    return powers / powers.sum(1, keepdims=True)
-
-
-def _classes(image: str, series: Iterator[np.ndarray]) -> ImageShifts:
-    scores = np.array([_first_scores(y) for y in series])
-    if not np.isfinite(scores).all():
-        raise OnnxShiftError(f"the model's output for {image} is not finite: check the normalization")
-    probabilities = _probabilities(scores)
-    classes = probabilities.argmax(1)
+def _classes(image: str, series: Iterator[np.ndarray], output: Scores) -> ImageShifts:
+    logits = output.logits(list(series))
+    classes = logits.argmax(1)
     counts = np.bincount(classes)
     # A constant added to every logit means nothing, so it must not dilute the measure.
-    centred = scores - scores.mean(1, keepdims=True) if scores.shape[1] > 1 else scores
+    centred = logits - logits.mean(1, keepdims=True)
     return ImageShifts(
         image,
         jitter=float(np.mean(list(map(relative_error, centred[1:], centred[:-1])))),
         consistency=float((counts * (counts - 1)).sum() / (len(classes) * (len(classes) - 1))),
         top_class=int(counts.argmax()),
         classes=classes.tolist(),
-        probability=probabilities[:, counts.argmax()].tolist(),
+        probability=output.probabilities(logits)[:, counts.argmax()].tolist(),
     )
 
 
@@ -224,11 +174,15 @@ def _equivariance_error(before: np.ndarray, after: np.ndarray, grid: Grid, pixel
     """Compares `after` with `before` moved by that many input pixels, away from the borders."""
     moved, after = grid.as_image(before), grid.as_image(after)
     is_float = moved.dtype.kind == "f"
-    for axis, (cells, size) in enumerate(zip(pixels / grid.stride, grid.size, strict=True)):
-        cells = round(float(cells), 6 if is_float else 0)  # Labels cannot be interpolated.
-        overlap = max(size - math.ceil(cells), 1)
-        kept = np.arange(overlap // 4, overlap - overlap // 4)
-        low, high = (np.minimum(kept + whole, size - 1) for whole in (math.floor(cells), math.ceil(cells)))
-        after, lower = after.take(kept, axis), moved.take(low, axis)
-        moved = lower + cells % 1 * (moved.take(high, axis) - lower) if cells % 1 else lower
+    # Labels cannot be interpolated.
+    cells = np.minimum(np.round(pixels / grid.stride, 6 if is_float else 0), grid.size - 1)
+    whole, overlap = cells.astype(int), grid.size - np.ceil(cells).astype(int)
+    start, stop = overlap // 4, overlap - overlap // 4
+    after = after[tuple(map(slice, start, stop))]
+    moved = moved[tuple(map(slice, start + whole, stop + grid.size - overlap))]
+    down, across = (cells % 1).tolist()
+    if down:
+        moved = moved[:-1] + down * (moved[1:] - moved[:-1])
+    if across:
+        moved = moved[:, :-1] + across * (moved[:, 1:] - moved[:, :-1])
     return relative_error(after, moved)

@@ -71,8 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _explain(error: Exception) -> str:
     if isinstance(error, OnnxShiftError):
         return str(error)
-    if isinstance(error, ModuleNotFoundError) and str(error.name).split(".")[0] in ("PIL", "matplotlib"):
-        return 'images and plots need pillow and matplotlib: install onnxshift with its "plot" extra'
+    if isinstance(error, ModuleNotFoundError) and error.name == "PIL":
+        return 'images need pillow: install onnxshift with its "plot" extra'
     if isinstance(error, MemoryError):
         return f"out of memory. {error}"
     return (

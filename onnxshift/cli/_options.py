@@ -25,15 +25,21 @@ Provider = Annotated[
 Check = Annotated[bool, typer.Option(help="Compare with the original on random input before writing.")]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="INPUT=1,3,224,224", help="An input's shape. Repeat for others."),
+    typer.Option("--shape", metavar="[INPUT=]1,3,224,224", help="An input's shape. Repeat for others."),
 ]
 Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="A named dynamic dimension. Repeat for others."),
 ]
 Plot = Annotated[
-    Path | None, typer.Option("--plot", "-o", help="Draw the result in this .png, .svg or .pdf file.")
+    Path | None,
+    typer.Option(
+        "--plot",
+        "-o",
+        help="The .png, .svg or .pdf to draw in. Default: a new .png here, or none with --json.",
+    ),
 ]
+NoPlot = Annotated[bool, typer.Option("--no-plot", help="Draw nothing.")]
 Normalize = Annotated[
     str | None,
     typer.Option(
@@ -94,7 +100,7 @@ def _assignments(option: str, texts: list[str] | None, counts: tuple[int, ...] =
     found = {}
     for text in texts or ():
         name, _, values = text.rpartition("=")
-        if not name:
+        if not name and option == "--dim":
             raise OnnxShiftError(f"expected a name, = and the size for {option}, got {text!r}")
         found[name] = numbers(option, values, int, counts)
         if min(found[name]) < 1:

@@ -1,4 +1,4 @@
-"""Writes what a command made: a model once it has been checked, or a plot."""
+"""Writes the model that a command made, once it has been checked."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,15 +9,12 @@ import onnx_ir as ir
 
 import onnxshift
 from onnxshift._errors import OnnxShiftError
-from onnxshift._files import atomic_write, check_writable, load_model, staged_model
+from onnxshift._files import load_model, staged_model
 from onnxshift._measure.compare import baselines, compare, first_that_runs
 from onnxshift._measure.inputs import Sizes
 from onnxshift._measure.runtime import RuntimeFailure, open_session, quiet_options
 from onnxshift.cli._output import say
 from onnxshift.rewrite import Report
-
-_PLOT_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
-_NAMES_SHOWN = 3
 
 
 def say_declined(verb: str, report: Report) -> None:
@@ -26,8 +23,7 @@ def say_declined(verb: str, report: Report) -> None:
     for refusal in report.declined:
         groups.setdefault((refusal.op_type, refusal.reason), []).append(refusal.name)
     for (op_type, reason), names in groups.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        say(f"{verb} {op_type} {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}")
+        say(f"{verb} {op_type} {', '.join(names)}: {reason}")
 
 
 def tally(names: Iterable[str]) -> str:
@@ -51,18 +47,12 @@ def write_model(
 def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: bool = False) -> None:
     """Says how the result compares with the original on random input, and raises if they differ."""
     model = load_model(original)
-    sizes.check(model)
+    sizes = sizes.checked(model)
     try:
         reference = _reference(original, is_lowered)
         cases = baselines(reference, model, sizes)
     except RuntimeFailure as failure:
-        say(f"The original cannot run in stock ONNX Runtime, so there is nothing to compare with: {failure}")
-        try:
-            first_that_runs(_session(result, not is_lowered), model, sizes, (64, 224))
-        except RuntimeFailure as second:
-            say(f"The result did not run here either: {second}")
-        else:
-            say("The result runs on random input.")
+        _try_alone(result, model, sizes, is_lowered, failure)
         return
     try:
         comparison = compare(reference, _session(result, not is_lowered), model, cases)
@@ -75,6 +65,20 @@ def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: boo
         say(f"Compared with the original on random {shapes}: relative error {error:.1e}")
     for doubt in comparison.doubts:
         say(f"Not proven: the output {doubt}")
+
+
+def _try_alone(result: Path, model: ir.Model, sizes: Sizes, is_lowered: bool, cause: RuntimeFailure) -> None:
+    session = None
+    try:
+        session = _session(result, not is_lowered)
+        first_that_runs(session, model, sizes)
+        outcome = "The result runs on random input."
+    except RuntimeFailure as failure:
+        if session and (sizes.shapes or sizes.dims):  # A mistyped size must not turn the check off.
+            raise OnnxShiftError(f"the sizes that were given do not suit the model: {failure}") from failure
+        outcome = f"The result did not run here either{'.' if str(failure) == str(cause) else f': {failure}'}"
+    say(f"The original cannot run in stock ONNX Runtime, so there is nothing to compare with: {cause}")
+    say(outcome)
 
 
 def _reference(original: Path, is_lowered: bool) -> Any:
@@ -91,21 +95,3 @@ def _session(path: Path, with_library: bool) -> Any:
     options = quiet_options()
     options.enable_cpu_mem_arena = False  # Two sessions live at once.
     return open_session(str(path), onnxshift.register(options) if with_library else options)
-
-
-def check_plot_path(path: Path | None, inputs: Iterable[Path]) -> None:
-    """Refuses before the work is done, not after."""
-    if path is None:
-        return
-    import matplotlib  # noqa: F401
-
-    if path.suffix[1:].lower() not in _PLOT_FORMATS:
-        raise OnnxShiftError(f"cannot write {path}: a plot's name ends in .png, .svg, .pdf or .jpg")
-    check_writable(path)
-    if path.exists() and any(given.exists() and given.samefile(path) for given in inputs):
-        raise OnnxShiftError(f"cannot write {path}: it is one of the inputs")
-
-
-def write_plot(figure: Any, path: Path) -> None:
-    with atomic_write(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower())

@@ -11,8 +11,8 @@ from onnxshift.cli._output import complain, counted, progress, say, say_json, ta
 _REPLACEMENTS = {
     "MaxPool": "MaxBlurPool",
     "AveragePool": "BlurPool",
-    "Conv": "stride 1, then BlurPool after its activation",
-    "shortcut Conv": "BlurPool, then stride 1",
+    "Conv": "Conv, then BlurPool",
+    "shortcut Conv": "BlurPool, then Conv",
 }
 _CAUTION = (
     "The result computes something different from the original. Check its accuracy on your own data: "
@@ -45,6 +45,7 @@ def antialias(
     """
     from onnxshift import analysis
     from onnxshift._files import check_writable
+    from onnxshift.analysis._agreement import NoTopClass
     from onnxshift.cli._writing import say_declined, write_model
     from onnxshift.rewrite.antialiasing import antialias_with_report
 
@@ -56,19 +57,21 @@ def antialias(
         if changes:
             table(["changed", "was a strided", "is now"], changes, text_columns=3)
         say_declined("Skipped", report)
-        say(_CAUTION if changes else "Found no strided layer to change.")
-    agrees: dict[str, bool] = {}
+        say(_CAUTION if changes else "Changed no layer, so the result is a copy.")
+    agrees: dict[str, float] = {}
 
     def compare_classes(staged: Path) -> None:
         if not image:
             return
-        with progress("Comparing top classes") as advance:
-            agrees.update(
-                analysis.agreement(model, staged, image, preprocessing=preprocessing, progress=advance)
-            )
-        if not as_json:
-            share = f"{sum(agrees.values())} of {counted(len(agrees), 'image')}"
-            say(f"The top class agrees with the original's on {share}.")
+        try:
+            with progress("Comparing top classes") as advance:
+                agrees.update(
+                    analysis.agreement(model, staged, image, preprocessing=preprocessing, progress=advance)
+                )
+        except NoTopClass as error:
+            complain(f"warning: {error}")
+        if agrees and not as_json:
+            say(f"The top class agrees with the original's {_how_often(list(agrees.values()))}.")
 
     write_model(changed, output, compare_classes, tell=complain if as_json else say)
     if as_json:
@@ -81,3 +84,10 @@ def antialias(
                 "caution": _CAUTION if changes else None,
             }
         )
+
+
+def _how_often(shares: list[float]) -> str:
+    images = counted(len(shares), "image")
+    if set(shares) <= {0, 1}:
+        return f"on {sum(shares):.0f} of {images}"
+    return f"at {sum(shares) / len(shares):.1%} of the positions in {images}"

@@ -43,7 +43,7 @@ def bench(
             [
                 name,
                 f"{engine.seconds * 1e3:.3f} ms",
-                f"{engine.peak_bytes / 1e6:,.0f} MB" if engine.peak_bytes else "-",
+                f"{engine.peak_bytes / 1e6:,.0f} MB" if engine.peak_bytes else None,
                 f"{engine.load_seconds:.2f} s",
             ]
             for name, engine in engines.items()

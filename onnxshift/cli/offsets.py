@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from onnxshift.cli import _options
-from onnxshift.cli._output import progress, say, say_json, table
+from onnxshift.cli._output import figure, progress, say, say_json, table
 
 
 def offsets(
@@ -25,6 +25,7 @@ def offsets(
     ] = None,
     group: Annotated[int | None, typer.Option(help="Draw one offset group. Default: all.")] = None,
     plot: _options.Plot = None,
+    no_plot: _options.NoPlot = False,
     normalize: _options.Normalize = None,
     mean: _options.Mean = None,
     std: _options.Std = None,
@@ -35,11 +36,11 @@ def offsets(
 ) -> None:
     """Show where a model's deformable layers sample an image."""
     from onnxshift import analysis
-    from onnxshift.cli._writing import check_plot_path, write_plot
+    from onnxshift.cli._plotting import plot_path, write_plot
 
     preprocessing = _options.preprocessing(normalize, mean, std, bgr, layout, size)
     positions = [(x, y) for x, y in (_options.numbers("--at", text, float, (2,)) for text in at or ())]
-    check_plot_path(plot, [image])
+    plot = None if no_plot else plot_path(plot, None if as_json else "offsets", [image])
     with progress(f"Running {model}"):
         report = analysis.offsets(
             model,
@@ -55,21 +56,24 @@ def offsets(
     if as_json:
         say_json({name: value for name, value in vars(report).items() if name != "pixels"})
         return
+    say(f"{report.image}, normalization: {report.normalization}")
+    has_groups = any(each.offset_groups > 1 for each in report.layers)
     table(
-        ["layer", "kernel", "groups", "stride", "mean", "95%", "largest", "outside", "regular", "mask"],
+        ["layer", "kernel", "groups", "stride", "mean", "95%", "max", "outside", "regular", "mask"],
         (
             [
                 f"{index} {each.name}",
                 "x".join(map(str, each.kernel)),
-                each.offset_groups,
+                each.offset_groups if has_groups else None,
                 f"{each.stride:g}",
                 *(f"{length:.2f}" for length in (each.mean, each.percentile_95, each.largest)),
                 *(f"{share:.1%}" for share in (each.outside, each.outside_regular)),
-                "-" if each.mean_mask is None else f"{each.mean_mask:.2f}",
+                figure(each.mean_mask, ".2f"),
             ]
             for index, each in enumerate(report.layers)
         ),
     )
-    say("Offset lengths are in cells of the layer's input, each `stride` input pixels wide.")
-    say("`outside` is the share of samples that miss the map, and `regular` that share with no offsets.")
-    say(f"Wrote {plot}" if plot else "Add --plot FILE.png to draw the samples over the image.")
+    say("mean, 95%, max: the offsets' lengths, in cells of `stride` input pixels.")
+    say("outside: the samples that miss the map. regular: those that would with no offsets.")
+    if plot:
+        say(f"Wrote {plot}")

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onnxshift.cli import _options
-from onnxshift.cli._output import counted, progress, say, say_json, table
+from onnxshift.cli._output import counted, figure, progress, say, say_json, table
 
 if TYPE_CHECKING:
     from onnxshift.analysis import ShiftReport
+
+_ROUNDING = 0.005  # Float16 alone gives errors below this.
 
 
 def shift(
@@ -27,6 +29,7 @@ def shift(
         typer.Option(metavar="NAME", help="The model output to measure. Default: the first that fits."),
     ] = None,
     plot: _options.Plot = None,
+    no_plot: _options.NoPlot = False,
     normalize: _options.Normalize = None,
     mean: _options.Mean = None,
     std: _options.Std = None,
@@ -41,10 +44,10 @@ def shift(
     """
     from onnxshift import analysis
     from onnxshift._files import load_model
-    from onnxshift.cli._writing import check_plot_path, write_plot
+    from onnxshift.cli._plotting import plot_path, write_plot
 
     preprocessing = _options.preprocessing(normalize, mean, std, bgr, layout, size)
-    check_plot_path(plot, image)
+    plot = None if no_plot else plot_path(plot, None if as_json else "shift", image)
     for model in models[1:]:  # A mistyped name should not wait for the models before it.
         load_model(model)
     reports = []
@@ -75,18 +78,24 @@ def shift(
 
 
 def _say_summary(reports: list["ShiftReport"]) -> None:
-    say(f"{counted(len(reports[0].images), 'image')}, {reports[0].direction} shifts")
-    columns = {
-        "model": [report.model for report in reports],
-        "shifts": [f"0 to {report.max_shift}" for report in reports],
-        "consistency": [_figure(report.consistency, ".1%") for report in reports],
-        "equivariance error": [_figure(report.equivariance_error, ".4f") for report in reports],
-        "jitter": [_figure(report.jitter, ".4f") for report in reports],
-    }
-    if len(reports) > 1 and reports[0].jitter:
-        columns["against the first"] = [f"{report.jitter / reports[0].jitter:.2f}x" for report in reports]
-    columns = {heading: cells for heading, cells in columns.items() if set(cells) != {"-"}}
-    table(list(columns), zip(*columns.values(), strict=True))
+    normalizations = " and ".join(dict.fromkeys(report.normalization for report in reports))
+    images = counted(len(reports[0].images), "image")
+    say(f"{images}, {reports[0].direction} shifts, normalization: {normalizations}")
+    is_one_kind = len({report.consistency is None for report in reports}) == 1
+    baseline = reports[0].jitter if len(reports) > 1 and is_one_kind else None
+    rows = (
+        [
+            report.model,
+            report.output,
+            f"0-{report.max_shift}",
+            figure(report.consistency, ".1%"),
+            figure(report.equivariance_error, ".4f"),
+            f"{report.jitter:.4f}",
+            f"{report.jitter / baseline:.2f}x" if baseline else None,
+        ]
+        for report in reports
+    )
+    table(["model", "output", "shifts", "consistency", "equivariance error", "jitter", "ratio"], rows, 2)
 
 
 def _say_layers(report: "ShiftReport") -> None:
@@ -95,10 +104,10 @@ def _say_layers(report: "ShiftReport") -> None:
     for layer in report.layers:
         at_period = layer.errors[layer.period] if layer.period <= report.max_shift else None
         errors = (layer.errors[1], max(layer.errors[1 : layer.period], default=None), at_period)
-        rows.append([layer.name, layer.op_type, layer.period, *(_figure(error, ".3f") for error in errors)])
-    table(["layer", "op", "period", "at 1 pixel", "worst between", "at the period"], rows, text_columns=2)
+        rows.append([layer.name, layer.op_type, layer.period, *(figure(error, ".3f") for error in errors)])
+    table(["layer", "op", "period", "1 pixel", "worst", "at period"], rows, text_columns=2)
+    if lost := next((layer for layer in report.layers if layer.errors[1] > _ROUNDING), None):
+        say(f"Equivariance to a shift of 1 pixel is first lost at {lost.name}.")
+    if (last := report.layers[-1]).period > 1:
+        say(f"At {last.name}, the strides let it hold only at multiples of {last.period} pixels.")
     say()
-
-
-def _figure(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)

@@ -5,6 +5,7 @@ own padding, and a blur that is centred on those same outputs does the striding.
 every input size, and keeps the branches of a residual aligned.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ from onnxshift.rewrite.pointwise import pointwise_tail
 from onnxshift.rewrite.prepare import prepare
 from onnxshift.rewrite.report import Declined, Report
 
-FILTER_SIZES = range(2, 8)
+_FILTER_SIZES = range(2, 8)
+_OLDEST_OPSET = 11
 _CONVOLUTIONS = ("Conv", "ConvBlurPool", "ConvInteger", "DeformConv", "QLinearConv")
 
 
@@ -51,9 +53,9 @@ def antialias_with_report(
     source: ModelSource, filter_size: int = 3, *, stem: bool = False, patch_embeddings: bool = False
 ) -> tuple[ir.Model, Report]:
     """As `antialias`. Every strided layer is in the report, as fused or as declined."""
-    if filter_size not in FILTER_SIZES:
+    if filter_size not in _FILTER_SIZES:
         raise OnnxShiftError(f"expected a filter size from 2 to 7, got {filter_size}")
-    model, report = load_model(source), Report()
+    model, report = _at_supported_opset(load_model(source)), Report()
     opset.check_version(model)
     prepare(model)
     stems = set() if stem else _stems(model)
@@ -71,6 +73,16 @@ def antialias_with_report(
     model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
     opset.embed(model)
     return model, report
+
+
+def _at_supported_opset(model: ir.Model) -> ir.Model:
+    """The ONNX Model Zoo's classifiers have opsets 7 to 10. What stays older is refused by `opset.embed`."""
+    # onnx's converter changes where a resize samples.
+    resizes = any(is_op(node, "Resize", "Upsample") for node in model.graph.all_nodes())
+    if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET and not resizes:
+        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
+            return load_model(onnx.version_converter.convert_version(to_proto(model), _OLDEST_OPSET))
+    return model
 
 
 def _subsamples(node: ir.Node) -> bool:
@@ -119,9 +131,9 @@ def _require_ordinary_conv(node: ir.Node, is_stem: bool, patch_embeddings: bool)
         raise Declined("it is a blur already")
     if kernel == attribute(node, "strides"):
         if not patch_embeddings:
-            raise Declined("it is a patch embedding (the patch-embeddings option includes it)")
+            raise Declined("it is a patch embedding (--patch-embeddings includes it)")
     elif is_stem:
-        raise Declined("it is the stem (the stem option includes it)")
+        raise Declined("it is the stem (--stem includes it)")
 
 
 def _replace_conv(conv: ir.Node, size: int, report: Report) -> None:
@@ -137,7 +149,7 @@ def _replace_conv(conv: ir.Node, size: int, report: Report) -> None:
         blur.outputs[0].name, blur.outputs[0].dtype = name, _dtype(conv)
         conv.graph.insert_before(conv, blur)
         conv.replace_input_with(0, blur.outputs[0])
-        report.fuse(blur, "shortcut Conv")
+        report.fuse(conv, "shortcut Conv")
         return
     dense, after = tail.values[-1], tail.values[-1].producer()
     assert after is not None
@@ -152,7 +164,7 @@ def _replace_conv(conv: ir.Node, size: int, report: Report) -> None:
     for value in tail.values:
         for output in value.producer().outputs:  # type: ignore[union-attr]
             output.shape = None
-    report.fuse(blur, "Conv")
+    report.fuse(conv, "Conv")
 
 
 def _replace_max_pool(pool: ir.Node, size: int, report: Report) -> None:
