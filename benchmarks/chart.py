@@ -1,4 +1,4 @@
-"""Draws the README's chart from the tables in docs/benchmarks.md: `python benchmarks/chart.py`."""
+"""Draws the README's chart from the tables in docs/benchmarks.md: `python -m benchmarks.chart`."""
 
 import re
 from pathlib import Path

@@ -2,21 +2,16 @@
 
 import contextlib
 import functools
-import importlib
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+import openvino
 
 import onnxshift
 from onnxshift._measure.error import relative_error
 from onnxshift._measure.runtime import RuntimeFailure, open_session, quiet_options, runtime_errors
-
-# Importing OpenVINO reports usage over the network, unless this package is missing.
-sys.modules["openvino_telemetry"] = None
-openvino = importlib.import_module("openvino")
 
 Engine = Callable[[], Any]
 Feeds = Mapping[str, np.ndarray]

@@ -1,4 +1,4 @@
-"""Measures how time and memory grow at ten times each op's usual size: `python benchmarks/growth.py`.
+"""Measures how time and memory grow at ten times each op's usual size: `python -m benchmarks.growth`.
 
 Memory is the peak of a fresh process, less that of one that runs a tiny layer. Inputs and outputs count.
 """
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import onnx
 import typer
-from engines import in_session
-from tables import print_header, print_row
 
+from benchmarks.engines import in_session
+from benchmarks.tables import print_header, print_row
 from onnxshift import models
 from onnxshift._measure.memory import peak_memory
 from onnxshift._measure.timing import take_turns

@@ -1,4 +1,4 @@
-"""Times single layers beside their peers: `python benchmarks/layers.py deform|blur|other|random`."""
+"""Times single layers beside their peers: `python -m benchmarks.layers deform|blur|other|random`."""
 
 import statistics
 from typing import Literal
@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 import onnx
 import typer
-from engines import OPENVINO, OURS, STOCK, Engine, engines, in_session
-from tables import milliseconds, print_header, print_row
-from workloads import TABLES, Layer, random_layers
 
+from benchmarks.engines import OPENVINO, OURS, STOCK, Engine, engines, in_session
+from benchmarks.tables import milliseconds, print_header, print_row
+from benchmarks.workloads import TABLES, Layer, random_layers
 from onnxshift import models
 from onnxshift._measure.timing import take_turns
 

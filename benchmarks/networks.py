@@ -1,4 +1,4 @@
-"""Times whole networks, and the creation of their sessions: `python benchmarks/networks.py [--only TEXT]`."""
+"""Times whole networks, and the creation of their sessions: `python -m benchmarks.networks [--only TEXT]`."""
 
 import functools
 import time
@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 import typer
-from engines import OPENVINO, OURS, STOCK, engines, in_session
-from tables import milliseconds, print_header, print_row
 
+from benchmarks.engines import OPENVINO, OURS, STOCK, engines, in_session
+from benchmarks.tables import milliseconds, print_header, print_row
 from onnxshift import models
 from onnxshift._measure.timing import take_turns
 

@@ -1,4 +1,4 @@
-"""Times the RoI ops beside their peers: `python benchmarks/roi.py [--threads 1] [--only TEXT]`.
+"""Times the RoI ops beside their peers: `python -m benchmarks.roi [--threads 1] [--only TEXT]`.
 
 DeformRoIPool, with offsets, faces plain RoiAlign in ONNX Runtime and OpenVINO. DeformPSRoIPool faces
 OpenVINO's DeformablePSROIPooling. Results are compared before they are timed.
@@ -9,10 +9,11 @@ import math
 
 import numpy as np
 import onnx
+import openvino
 import typer
-from engines import OPENVINO, OURS, STOCK, Engine, in_openvino, in_session, openvino
-from tables import milliseconds, print_header, print_row
 
+from benchmarks.engines import OPENVINO, OURS, STOCK, Engine, in_openvino, in_session
+from benchmarks.tables import milliseconds, print_header, print_row
 from onnxshift._cases import Case
 from onnxshift._measure.error import relative_error
 from onnxshift._measure.timing import take_turns
