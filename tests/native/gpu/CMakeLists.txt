@@ -28,7 +28,7 @@ add_executable(emulated_fuzzer device_target.cc)
 target_compile_definitions(emulated_fuzzer PRIVATE ONNXSHIFT_FUZZED)
 target_link_libraries(emulated_fuzzer PRIVATE fuzzer_main emulated)
 
-# What benchmarks/gpu.py times.
+# What benchmarks/gpu times.
 add_library(emulated_layers MODULE layers.cc)
 target_link_libraries(emulated_layers PRIVATE device_target)
 

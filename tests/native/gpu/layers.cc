@@ -1,4 +1,4 @@
-// Runs a job's kernel on the caller's tensors and stream, so that benchmarks/gpu.py can time it in one
+// Runs a job's kernel on the caller's tensors and stream, so that benchmarks/gpu can time it in one
 // process with its peers. Each function returns null, or else why it failed.
 #include <sstream>
 
