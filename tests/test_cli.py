@@ -191,6 +191,18 @@ def test_optimize_reads_a_hugging_face_cache(command):
     assert_gives_recorded_outputs("out.onnx", CLASSIFIER)
 
 
+def test_an_output_replaces_only_a_model_and_names_the_data_that_it_leaves(command):
+    onnx.save(onnx.load(CLASSIFIER), "m.onnx", save_as_external_data=True, location="weights")
+    Path("notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for output, cause in (("weights", "not an ONNX"), ("notes.txt", "not an ONNX"), ("new/", "a folder")):
+        assert cause in command("optimize", "m.onnx", "-o", output, status=1)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    assert f"no longer uses {Path('weights').resolve()}" in command("optimize", "m.onnx", "-o", "m.onnx")
+    Path("weights").unlink()
+    assert_gives_recorded_outputs("m.onnx", CLASSIFIER)
+
+
 def test_a_termination_leaves_no_trace(tmp_path):
     script = f"""
 import os, signal

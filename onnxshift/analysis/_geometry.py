@@ -112,7 +112,7 @@ def _step(node: ir.Node, parent: Grid, size: np.ndarray, twin: Grid | None) -> n
         return 1 / np.array(attribute(node, "strides", [1, 1]))
     steps = input_at(node, 4)
     is_crop = node.op_type == "Slice" and (steps is None or np.all(constant(steps) == 1))
-    if is_crop or node.op_type in ("Pad", "Concat"):
+    if is_crop or node.op_type in ("Pad", "Concat") or (size == parent.size).all():
         return np.ones(2)
     # A decoder resizes to an earlier map's size, whatever ratio the strides' rounding has left.
     if twin and (abs(size * twin.stride / parent.stride - parent.size) <= 1).all():

@@ -187,7 +187,7 @@ def _decode(path: Path, side: int) -> tuple["Image", tuple[int, int]]:
     from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
     if path.exists() and not path.is_file():
-        raise OSError("it is not a file")
+        raise OSError("it is a folder" if path.is_dir() else "it is not a regular file")
     with path.open("rb") as file:
         is_jpeg = file.read(3) == b"\xff\xd8\xff"
         file.seek(0)

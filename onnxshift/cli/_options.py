@@ -1,9 +1,11 @@
 """The arguments and options that several commands share."""
 
+import functools
+import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -17,7 +19,9 @@ _Number = TypeVar("_Number", int, float)
 
 # Each file is checked where it is opened, which gives a better message than typer's.
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write; it may be the input.")]
+Output = Annotated[
+    str, typer.Option("--output", "-o", metavar="FILE", help="The file to write; it may be the input.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 Provider = Annotated[
     str, typer.Option(metavar="NAME", help="The execution provider: cpu, cuda, or a full name.")
@@ -40,22 +44,6 @@ Plot = Annotated[
     ),
 ]
 NoPlot = Annotated[bool, typer.Option("--no-plot", help="Draw nothing.")]
-Normalize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="imagenet (default for float input), unit (0 to 1), symmetric (-1 to 1) or raw (0 to 255).",
-    ),
-]
-Mean = Annotated[
-    str | None, typer.Option(metavar="R,G,B", help="The mean to subtract from pixels of 0 to 1.")
-]
-Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation to divide by.")]
-Bgr = Annotated[bool, typer.Option("--bgr", help="The model takes blue first.")]
-Layout = Annotated[
-    str | None, typer.Option(metavar="nchw|nhwc", help="Default: read from the input's shape.")
-]
-Size = Annotated[str | None, typer.Option(metavar="H,W", help="The size of a dynamic input. Default: 224.")]
 
 
 def numbers(
@@ -80,8 +68,41 @@ def sizes(shapes: list[str] | None, dims: list[str] | None) -> "Sizes":
     return Sizes(_assignments("--shape", shapes), {name: size for name, (size,) in named_dims.items()})
 
 
-def preprocessing(
-    normalize: str | None, mean: str | None, std: str | None, bgr: bool, layout: str | None, size: str | None
+def with_preprocessing(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of `_preprocessing`, and passes it the result as `preprocessing`."""
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "preprocessing"]
+    shared = inspect.signature(_preprocessing).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        preprocessing = _preprocessing(**{name: given.pop(name) for name in shared})
+        command(**given, preprocessing=preprocessing)
+
+    parameters = [*own, *shared.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def _preprocessing(
+    normalize: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="imagenet (default for float input), unit (0 to 1), symmetric (-1 to 1) or raw (0 to 255).",
+        ),
+    ] = None,
+    mean: Annotated[
+        str | None, typer.Option(metavar="R,G,B", help="The mean to subtract from pixels of 0 to 1.")
+    ] = None,
+    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="The deviation to divide by.")] = None,
+    bgr: Annotated[bool, typer.Option("--bgr", help="The model takes blue first.")] = False,
+    layout: Annotated[
+        str | None, typer.Option(metavar="nchw|nhwc", help="Default: read from the input's shape.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="H,W", help="The size of a dynamic input. Default: 224.")
+    ] = None,
 ) -> "Preprocessing":
     from onnxshift.analysis import Preprocessing
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 import onnxshift
 from onnxshift._errors import OnnxShiftError
-from onnxshift._files import load_model, staged_model
+from onnxshift._files import check_writable, load_model, staged_model
 from onnxshift._measure.compare import baselines, compare, first_that_runs
 from onnxshift._measure.inputs import Sizes
 from onnxshift._measure.runtime import RuntimeFailure, open_session, quiet_options
@@ -30,10 +30,31 @@ def tally(names: Iterable[str]) -> str:
     return ", ".join(name if count == 1 else f"{count} {name}" for name, count in Counter(names).items())
 
 
+def output_path(text: str) -> Path:
+    """Refuses before the work is done. A slip must not put a model in an image's or a checkpoint's place."""
+    if text.endswith("/"):  # `Path` drops the slash, and a file would take the folder's name.
+        raise OnnxShiftError(f"cannot write {text}: it is a folder; give a file name")
+    path = Path(text)
+    check_writable(path)
+    if path.suffix.lower() != ".onnx" and path.exists() and path.stat().st_size and _data_files(path) is None:
+        raise OnnxShiftError(f"cannot write {path}: it exists, and is not an ONNX model")
+    return path
+
+
+def _data_files(path: Path) -> set[Path] | None:
+    """Where the model at `path` keeps its weights, or None if there is no model."""
+    try:
+        tensors = (value.const_value for value in load_model(path).graph.initializers.values())
+    except OnnxShiftError:
+        return None
+    return {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+
+
 def write_model(
     model: ir.Model, path: Path, check: Callable[[Path], None], tell: Callable[[str], None] = say
 ) -> None:
     """`check` sees the very bytes that will be written, and stops the write by raising."""
+    old_files = set() if path.is_symlink() else _data_files(path) or set()
     with staged_model(model, path) as (staged, data_file):
         try:
             check(staged)
@@ -42,6 +63,8 @@ def write_model(
                 f"{path} was not written: {str(error).replace(str(staged), 'the result')}"
             ) from error
     tell(f"Wrote {path}" + (f", with its weights in {data_file.name}" if data_file else ""))
+    for unused in sorted(old_files - {data_file and data_file.resolve()}):
+        tell(f"It no longer uses {unused}: delete that file if no other model does.")
 
 
 def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: bool = False) -> None:

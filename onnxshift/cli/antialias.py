@@ -1,12 +1,15 @@
 """`onnxshift antialias`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onnxshift.cli import _options
 from onnxshift.cli._output import complain, counted, progress, say, say_json, table
+
+if TYPE_CHECKING:
+    from onnxshift.analysis import Preprocessing
 
 _REPLACEMENTS = {
     "MaxPool": "MaxBlurPool",
@@ -20,6 +23,7 @@ _CAUTION = (
 )
 
 
+@_options.with_preprocessing
 def antialias(
     model: _options.Model,
     output: _options.Output,
@@ -31,26 +35,20 @@ def antialias(
     image: Annotated[
         list[Path] | None, typer.Option(help="An image or a folder on which to compare the top class.")
     ] = None,
-    normalize: _options.Normalize = None,
-    mean: _options.Mean = None,
-    std: _options.Std = None,
-    bgr: _options.Bgr = False,
-    layout: _options.Layout = None,
-    size: _options.Size = None,
     as_json: _options.Json = False,
+    *,
+    preprocessing: "Preprocessing",
 ) -> None:
     """Add a blur before each subsampling; this changes results.
 
     Applies the BlurPool paper's replacements for strided MaxPool, Conv and AveragePool.
     """
     from onnxshift import analysis
-    from onnxshift._files import check_writable
     from onnxshift.analysis._agreement import NoTopClass
-    from onnxshift.cli._writing import say_declined, write_model
+    from onnxshift.cli._writing import output_path, say_declined, write_model
     from onnxshift.rewrite.antialiasing import antialias_with_report
 
-    preprocessing = _options.preprocessing(normalize, mean, std, bgr, layout, size)
-    check_writable(output)
+    path = output_path(output)
     changed, report = antialias_with_report(model, filter_size, stem=stem, patch_embeddings=patch_embeddings)
     changes = [(each.name, each.sources[0], _REPLACEMENTS[each.sources[0]]) for each in report.fused]
     if not as_json:
@@ -73,7 +71,7 @@ def antialias(
         if agrees and not as_json:
             say(f"The top class agrees with the original's {_how_often(list(agrees.values()))}.")
 
-    write_model(changed, output, compare_classes, tell=complain if as_json else say)
+    write_model(changed, path, compare_classes, tell=complain if as_json else say)
     if as_json:
         say_json(
             {

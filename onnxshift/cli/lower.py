@@ -19,12 +19,11 @@ def lower(
     dim: _options.Dims = None,
 ) -> None:
     """Rewrite a model in standard ops only, for other runtimes."""
-    from onnxshift._files import check_writable
-    from onnxshift.cli._writing import check_against, write_model
+    from onnxshift.cli._writing import check_against, output_path, write_model
     from onnxshift.rewrite import load_lowered
 
     sizes = _options.sizes(shape, dim)
-    check_writable(output)
+    path = output_path(output)
     lowered = load_lowered(model, deform_conv)
     op_types = [node.op_type for node in lowered.graph.all_nodes()]
     say(f"Lowered to {counted(len(op_types), 'standard node')} at opset {lowered.opset_imports.get('')}.")
@@ -32,6 +31,6 @@ def lower(
         say(f"It has {count} DeformConv. For a runtime without that op, add --no-deform-conv.")
     write_model(
         lowered,
-        output,
+        path,
         lambda staged: check_against(model, staged, sizes, is_lowered=True) if check else None,
     )

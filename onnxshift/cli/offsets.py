@@ -2,14 +2,18 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onnxshift.cli import _options
 from onnxshift.cli._output import figure, progress, say, say_json, table
 
+if TYPE_CHECKING:
+    from onnxshift.analysis import Preprocessing
 
+
+@_options.with_preprocessing
 def offsets(
     model: _options.Model,
     image: Annotated[Path, typer.Option(help="The image to run on.")],
@@ -26,19 +30,14 @@ def offsets(
     group: Annotated[int | None, typer.Option(help="Draw one offset group. Default: all.")] = None,
     plot: _options.Plot = None,
     no_plot: _options.NoPlot = False,
-    normalize: _options.Normalize = None,
-    mean: _options.Mean = None,
-    std: _options.Std = None,
-    bgr: _options.Bgr = False,
-    layout: _options.Layout = None,
-    size: _options.Size = None,
     as_json: _options.Json = False,
+    *,
+    preprocessing: "Preprocessing",
 ) -> None:
     """Show where a model's deformable layers sample an image."""
     from onnxshift import analysis
     from onnxshift.cli._plotting import plot_path, write_plot
 
-    preprocessing = _options.preprocessing(normalize, mean, std, bgr, layout, size)
     positions = [(x, y) for x, y in (_options.numbers("--at", text, float, (2,)) for text in at or ())]
     plot = None if no_plot else plot_path(plot, None if as_json else "offsets", [image])
     with progress(f"Running {model}"):
@@ -74,6 +73,6 @@ def offsets(
         ),
     )
     say("mean, 95%, max: the offsets' lengths, in cells of `stride` input pixels.")
-    say("outside: the samples that miss the map. regular: those that would with no offsets.")
+    say("outside: samples that miss the map. regular: the same with no offsets.")
     if plot:
         say(f"Wrote {plot}")

@@ -19,12 +19,11 @@ def optimize(
 
     The result computes the same, and still runs in stock ONNX Runtime.
     """
-    from onnxshift._files import check_writable
-    from onnxshift.cli._writing import check_against, say_declined, tally, write_model
+    from onnxshift.cli._writing import check_against, output_path, say_declined, tally, write_model
     from onnxshift.rewrite import optimize_with_report
 
     sizes = _options.sizes(shape, dim)
-    check_writable(output)
+    path = output_path(output)
     optimized, report = optimize_with_report(model)
     kinds = Counter((fusion.op_type, fusion.sources) for fusion in report.fused)
     for (op_type, op_types), count in kinds.items():
@@ -35,4 +34,4 @@ def optimize(
     say_declined("Declined", report)
     for name in report.unknown:
         say(f"Left the unknown custom op {name} in place.")
-    write_model(optimized, output, lambda staged: check_against(model, staged, sizes) if check else None)
+    write_model(optimized, path, lambda staged: check_against(model, staged, sizes) if check else None)

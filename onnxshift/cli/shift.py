@@ -9,11 +9,12 @@ from onnxshift.cli import _options
 from onnxshift.cli._output import counted, figure, progress, say, say_json, table
 
 if TYPE_CHECKING:
-    from onnxshift.analysis import ShiftReport
+    from onnxshift.analysis import Preprocessing, ShiftReport
 
 _ROUNDING = 0.005  # Float16 alone gives errors below this.
 
 
+@_options.with_preprocessing
 def shift(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX files.", readable=False)],
     image: Annotated[list[Path], typer.Option(help="An image, or a folder of them. Repeat for more.")],
@@ -30,13 +31,9 @@ def shift(
     ] = None,
     plot: _options.Plot = None,
     no_plot: _options.NoPlot = False,
-    normalize: _options.Normalize = None,
-    mean: _options.Mean = None,
-    std: _options.Std = None,
-    bgr: _options.Bgr = False,
-    layout: _options.Layout = None,
-    size: _options.Size = None,
     as_json: _options.Json = False,
+    *,
+    preprocessing: "Preprocessing",
 ) -> None:
     """Measure how a shifted image changes a model's output.
 
@@ -46,7 +43,6 @@ def shift(
     from onnxshift._files import load_model
     from onnxshift.cli._plotting import plot_path, write_plot
 
-    preprocessing = _options.preprocessing(normalize, mean, std, bgr, layout, size)
     plot = None if no_plot else plot_path(plot, None if as_json else "shift", image)
     for model in models[1:]:  # A mistyped name should not wait for the models before it.
         load_model(model)
