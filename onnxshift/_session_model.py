@@ -9,20 +9,20 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import load_model, runnable, save_model
+from onnxshift._files.save import SINGLE_FILE_BYTES
 from onnxshift._library import build_info, register
+from onnxshift._session_options import DATA_FOLDER, config_entry, first_provider, may_tune, replaced_weights
+from onnxshift.opset._nodes import has_our_nodes, set_ir_version
 from onnxshift.rewrite import conv_blur_pool, cpu, lower_ir, optimize_ir
-from onnxshift.rewrite.pipeline import has_our_nodes
+from onnxshift.rewrite.graph import weight_bytes
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-# The CPU wheel lists this one first, but it runs no standard op.
-_AZURE = "AzureExecutionProvider"
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_COLLECT_BYTES = 16 << 20
+_FIRST_WITH_DEFORM_CONV = (1, 25)
+_LARGE_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
@@ -30,8 +30,9 @@ def session_model(
     source: str | bytes, options: onnxruntime.SessionOptions, providers: Sequence[Any], tune: bool = True
 ) -> Iterator[str | bytes]:
     """Yields the path or bytes to create the session from, and registers the library if that is needed."""
+    data_folder = config_entry(options, DATA_FOLDER)
     try:
-        model = load_model(source, _config_entry(options, _DATA_FOLDER))
+        model = load_model(source, data_folder)
     except OnnxShiftError as refusal:
         # The runtime also takes .ort files, and weights that only the options hold.
         register(options)
@@ -41,71 +42,72 @@ def session_model(
             raise refusal from error
         return
 
-    saved = options.optimized_model_filepath
-    rewritten = _rewrite(model, _provider(providers, options), bool(saved), tune and _may_tune(options))
-    del model
-    if rewritten is None:
-        yield source
-        return
-    if needs_library := has_our_nodes(rewritten):
-        register(options)
-    with runnable(rewritten) as loadable:
-        del rewritten
-        if len(loadable) > _COLLECT_BYTES or isinstance(loadable, str):
-            gc.collect()  # The IR has cycles, which would hold a copy of the weights during the load.
-        yield loadable
+    shared, supplied = replaced_weights(options, list(model.graph.initializers))
+    provider, saved = first_provider(providers, options), options.optimized_model_filepath
+    # Supplied weights fit only the file's own external data, and a data folder would hide our own files.
+    must_stay = supplied or (data_folder and weight_bytes(model) > SINGLE_FILE_BYTES)
+    changed = not must_stay and _rewrite(model, provider, shared, will_be_saved=bool(saved))
+    with contextlib.ExitStack() as files:
+        untuned = model
+        if changed and tune and provider == _CPU and not saved and not shared and may_tune(options):
+            model = cpu.specialize(model, files)
+        if needs_library := any(node.domain.startswith(opset.DOMAIN) for node in model.graph.all_nodes()):
+            register(options)
+        is_large = weight_bytes(model) > _LARGE_BYTES
+        # A tuned model's weights are on disk already, and through bytes they would be copied five times.
+        in_file = is_large and model is not untuned and not data_folder
+        loadable = runnable(model, in_file) if changed else contextlib.nullcontext(source)
+        del model, untuned
+        with loadable as content:
+            files.close()
+            if is_large:
+                gc.collect()  # The IR has cycles, which would hold a copy of the weights during the load.
+            yield content
     if saved and needs_library:
         _make_portable(Path(saved), options)
 
 
-def _rewrite(model: ir.Model, provider: str, will_be_saved: bool, tune: bool) -> ir.Model | None:
-    """Returns the model to load, or None where the original is as good."""
+def _rewrite(model: ir.Model, provider: str, shared: list[str], will_be_saved: bool) -> bool:
+    """Returns False where the original is as good. The options replace the initializers in `shared`."""
     on_cpu = provider == _CPU
     has_kernels = on_cpu or (provider == _CUDA and build_info()["cuda"] is not None)
     if not has_kernels and all(n.domain == "" and n.op_type != "DeformConv" for n in model.graph.all_nodes()):
-        return None
-    report = optimize_ir(model, fuse_between_convs=not (on_cpu and will_be_saved), fuse_convs=on_cpu)
-    if not report.fused and not has_our_nodes(model):
-        return None
-    if not has_kernels:
-        served = any((op.op_name, op.provider) == ("DeformConv", provider) for op in get_all_opkernel_def())
-        lower_ir(model, deform_conv=served)
-        return model
+        return False
+    keeps_reorders = on_cpu and (will_be_saved or bool(shared))
+    with _overridable(model, shared):
+        report = optimize_ir(model, fuse_blocked=not keeps_reorders, fuse_convs=on_cpu)
+        if not report.fused and not has_our_nodes(model):
+            return False
+        if not has_kernels:
+            # Asking the runtime for its kernels crashes where the library of any provider cannot load.
+            version = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+            lower_ir(model, deform_conv=provider == _CUDA and version >= _FIRST_WITH_DEFORM_CONV)
+            return True
     if not on_cpu:
         conv_blur_pool.split(model)
     if will_be_saved:
         opset.embed(model)  # Raises the opset now, before the runtime adds nodes of its own.
-        return model
-    opset.complete(model)
-    return cpu.specialize(model) if on_cpu and tune else model
+    else:
+        opset.complete(model)
+    return True
 
 
-def _may_tune(options: onnxruntime.SessionOptions) -> bool:
-    """Tuning runs all of the runtime's own optimizers, so the caller must not have turned any off."""
-    everything = options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    return everything and not _config_entry(options, "optimization.disable_specified_optimizers")
-
-
-def _provider(providers: Sequence[Any], options: onnxruntime.SessionOptions) -> str:
-    """Returns the provider that has the first pick of the nodes."""
-    names = [provider[0] if isinstance(provider, tuple) else provider for provider in providers]
-    if not names and hasattr(options, "has_providers") and options.has_providers():
-        return "a provider in the options"
-    available = onnxruntime.get_available_providers()
-    return next((name for name in names if name in available and name != _AZURE), _CPU)
+@contextlib.contextmanager
+def _overridable(model: ir.Model, names: list[str]) -> Iterator[None]:
+    """Lists these initializers as inputs for a while, so that no rewrite relies on their values."""
+    set_ir_version(model, 4)
+    count = len(model.graph.inputs)
+    values = (model.graph.initializers[name] for name in names)
+    model.graph.inputs.extend([value for value in values if not value.is_graph_input()])
+    yield
+    model.graph.inputs[:] = model.graph.inputs[:count]
 
 
 def _make_portable(saved: Path, options: onnxruntime.SessionOptions) -> None:
     """The runtime saves our nodes without their bodies. This puts them back, where the format has room."""
-    if (_config_entry(options, "session.save_model_format") or saved.suffix[1:]).upper() == "ORT":
+    if (config_entry(options, "session.save_model_format") or saved.suffix[1:]).upper() == "ORT":
         warnings.warn(f"{saved} holds ai.onnxshift nodes, so it loads only with the library", stacklevel=2)
         return
     model = load_model(saved)
     opset.embed(model)
     save_model(model, saved)
-
-
-def _config_entry(options: onnxruntime.SessionOptions, key: str) -> str | None:
-    with contextlib.suppress(RuntimeError):  # Raised for a key that is not set.
-        return options.get_session_config_entry(key)
-    return None

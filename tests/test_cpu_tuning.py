@@ -1,6 +1,7 @@
 """What a CPU session does on top of `optimize`: merged offset convolutions, the blocked layout, Winograd."""
 
 import collections
+import contextlib
 
 import numpy as np
 import onnx
@@ -20,9 +21,10 @@ SMALL, PARSED = (2, 32, 19, 23), (1, 32, 17, 21)
 
 def tuned_ops(model):
     model = load_model(model)
-    optimize_ir(model, fuse_between_convs=True)
+    optimize_ir(model, fuse_blocked=True)
     opset.complete(model)
-    return collections.Counter(node.op_type for node in cpu.specialize(model).graph)
+    with contextlib.ExitStack() as files:
+        return collections.Counter(node.op_type for node in cpu.specialize(model, files).graph)
 
 
 def assert_same_as_reference(model):
@@ -135,8 +137,32 @@ def test_winograd_keeps_a_bad_pixel_to_the_outputs_that_read_it(value):
     np.testing.assert_allclose(y, expected, atol=1e-4)
 
 
+def test_subgraphs_with_convolutions_of_their_own():
+    branch = "() => (float[?,?,?,?] r) { k = Neg(w) c = Conv(b, k) s = Sigmoid(c) r = Conv(s, k) }"
+    body = f"""a = Conv(x, w)
+               b = Conv<group=32>(a, blur)
+               c0 = Conv(b, w)
+               top = ReduceMax<keepdims=0>(c0)
+               flag = Cast<to=9>(top)
+               y = If(flag)<then_branch=one {branch}, else_branch=two {branch}>"""
+    assert_same_as_reference(parse(body, w=(32, 32, 3, 3), blur=blur_filter(32)))
+
+
+def test_a_model_whose_only_custom_nodes_come_from_tuning():
+    body = "a = Conv(x, w) y = GridSample(a, grid)"
+    model = parse(body, "float[?,?,?,?] y", w=(32, 32, 3, 3), grid=(1, 4, 5, 2))
+    feeds = {"x": np.random.default_rng(0).standard_normal(PARSED, np.float32)}
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    modes = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": 0}
+    model.graph.node[1].CopyFrom(
+        onnx.helper.make_node("grid_sampler", ["a", "grid"], ["y"], domain="mmcv", **modes)
+    )
+    session = onnxshift.InferenceSession(model.SerializeToString())
+    assert relative_error(session.run(None, feeds), expected) < 1e-5
+
+
 def test_a_session_with_optimizers_turned_off_is_not_tuned(monkeypatch):
-    monkeypatch.setattr(cpu, "specialize", lambda _: pytest.fail("the session was tuned"))
+    monkeypatch.setattr(cpu, "specialize", lambda *_: pytest.fail("the session was tuned"))
     model = models.centernet_neck(SMALL, (16,))
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

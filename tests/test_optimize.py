@@ -51,10 +51,12 @@ def test_loop_body():
     assert our_ops(onnxshift.optimize(model)) == ["BlurPool"]
 
 
-def test_local_function_with_a_default_attribute():
+@pytest.mark.parametrize("opset", [19, 20])
+def test_local_function_with_a_default_attribute(opset):
     function = """<domain: "local", opset_import: ["": 19]> Blur<border: string = "edge">(a, f, q) => (b) {
         t = Pad<mode: string = @border>(a, q) b = Conv<group=4>(t, f) }"""
-    model = build('c = local.Blur(x, w, p) y = local.Blur<border="wrap">(c, w, p)', extra=function, p=ONE)
+    body = 'c = local.Blur(x, w, p) y = local.Blur<border="wrap">(c, w, p)'
+    model = build(body, opset=opset, extra=function, p=ONE)
     assert check(model) == ("BlurPool BlurPool", "")
 
 
@@ -87,6 +89,53 @@ def test_unknown_op_is_left_and_named():
     result, report = optimize_with_report(model)
     assert [node.op_type for node in result.graph] == ["Mystery", "BlurPool"]
     assert report.unknown == ["local::Mystery"]
+
+
+def test_names_that_the_rewrites_use_too():
+    mark, absent = '"c/onnxshift/before_MaxPool"', "onnxshift_absent_float"
+    body = f"""a = Conv(x, k) t = Pad<mode="edge">(a, p) c = Conv<group=4>(t, w)
+        {mark} = Abs(c) "c/scale" = Add({mark}, {absent}) y = Neg("c/scale")"""
+    weights = {"w": binomial(4, 3, 3) * noise(4, 1, 1, 1), "k": noise(4, 4, 1, 1), absent: [2.0]}
+    assert check(build(body, p=ONE, **weights))[0] == "Conv BlurPool Abs Add Neg"
+
+
+def test_an_omitted_output_stays_omitted():
+    body = BLUR.replace("y =", "c =") + " all, y = GRU<hidden_size=2>(rows, a, b) rows = Reshape(c, size)"
+    model = build(body, opset=13, p=ONE, a=noise(1, 6, 8), b=noise(1, 6, 2), size=[8, 9, 8])
+    model.graph.node[2].output[0] = ""
+    for result in (onnxshift.optimize(model), onnxshift.lower(model)):
+        assert result.graph.node[-1].output == ["", "y"]
+
+
+SHAPED = """t = Pad<mode="wrap">(x, p) c = Conv<group=4, strides=[2,2]>(t, w) offset = Conv(c, k)
+    d = DeformConv(c, v, offset) flat = Flatten(d) size = Shape(c) y = Reshape(flat, size)"""
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("sizes", [(3, 4, 12, 7), ("n", 4, 12, 7), (3, 4, "h", "w"), (-1, 4, -1, -1)])
+def test_input_sizes_that_were_edited_or_are_minus_one(sizes, recorded):
+    weights = {"p": ONE, "k": noise(2, 4, 1, 1), "v": noise(4, 4, 1, 1)}
+    model, clean = build(SHAPED, (1, 4, 9, 8), **weights), build(SHAPED, (3, 4, 12, 7), **weights)
+    if recorded:
+        model.graph.value_info.extend(onnx.shape_inference.infer_shapes(model).graph.value_info)
+    model.graph.input[0].CopyFrom(build("", sizes).graph.input[0])
+    feeds = {"x": noise(3, 4, 12, 7).astype(np.float32)}
+    expected = onnx.reference.ReferenceEvaluator(clean).run(None, feeds)
+    optimized = onnxshift.optimize(model)
+    assert optimized.graph.input == model.graph.input
+    for result in (model, optimized, onnxshift.lower(model, deform_conv=False)):
+        got = onnxshift.InferenceSession(result.SerializeToString()).run(None, feeds)
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_no_shape_follows_from_a_default_that_a_run_may_override():
+    body = """r = Reshape(x, size) t = Pad<mode="wrap">(r, p) c = Conv<group=4>(t, w)
+        s = Shape(c) y = Expand(c, s)"""
+    model = build(body, inputs=", int64[4] size", p=ONE, size=[2, 4, 9, 8])
+    feeds = {"x": noise(2, 4, 9, 8).astype(np.float32), "size": np.array([1, 4, 12, 12])}
+    for result in (model, onnxshift.optimize(model), onnxshift.lower(model)):
+        got = onnxshift.InferenceSession(result.SerializeToString()).run(None, feeds)
+        np.testing.assert_allclose(got, stock(model).run(None, feeds), atol=1e-5)
 
 
 def test_unsorted_nodes():

@@ -44,7 +44,8 @@ def perturbed(by):
         (f"t = Pad(x, p) y = {PADDED_CONV}(t, w)", {"p": [0, 0, -1, 0, 0, 0, 0, 0]}, "padded twice"),
         (f's = Pad<mode="reflect">(x, p) {BLUR.replace("(x,", "(s,")}', {}, "padded twice"),
         ('y = Conv<group=4, strides=[8,8], auto_pad="SAME_UPPER">(x, w)', {}, "runtimes disagree"),
-        (f"a = Conv(x, k) b = Relu(a) c = {PADDED_CONV}(b, w) y = Conv(c, k)", {}, "between Convs"),
+        (f"a = Conv(x, k) b = Relu(a) c = {PADDED_CONV}(b, w) y = Conv(c, k)", {}, "after a Conv"),
+        (f"a = Conv(x, k) b = HardSwish(a) y = {PADDED_CONV}(b, w)", {}, "after a Conv"),
         (f"w2 = DequantizeLinear(q, v) y = {CONV}(x, w2)", {"v": 1 / 16}, "quantized"),
         (f"a = QuantizeLinear(x, v) b = DequantizeLinear(a, v) y = {CONV}(b, w)", {"v": 0.1}, "quantized"),
         ("y = Conv<group=4>(x, w)", {"w": noise(4, 1, 3, 3)}, ""),
@@ -97,7 +98,11 @@ EXPANDED = """t = Pad<mode="edge">(x, p) s = Shape(t) c = Gather(s, i) to = Conc
             {"outputs": ", float[?,?,?,?] t"},
             "MaxPool BlurPool",
         ),
-        (f"a = Conv(x, k) y = {PADDED_CONV}(a, w)", {"k": noise(4, 4, 1, 1)}, "Conv BlurPool"),
+        (  # The runtime does not block a depthwise Conv of three channels.
+            "a = Conv(x, k) y = Conv<group=3, pads=[1,1,1,1]>(a, w)",
+            {"k": noise(3, 4, 1, 1), "w": binomial(3, 3, 3)},
+            "Conv BlurPool",
+        ),
     ],
 )
 def test_what_is_provable_is_fused(body, constants, left):
@@ -156,9 +161,9 @@ def test_conv_blur_pool(channels, conv, between, left):
     assert (ops == left) if "Conv" in left else (left in ops.split())
 
 
-def test_a_cpu_session_may_fuse_between_convs():
+def test_a_cpu_session_may_fuse_blocked():
     body = f"a = Conv(x, k) b = {PADDED_CONV}(a, w) y = Conv(b, k)"
-    report = optimize_ir(load_model(build(body, k=noise(4, 4, 1, 1))), fuse_between_convs=True)
+    report = optimize_ir(load_model(build(body, k=noise(4, 4, 1, 1))), fuse_blocked=True)
     assert [fusion.op_type for fusion in report.fused] == ["BlurPool"]
 
 

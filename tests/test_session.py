@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,13 @@ import onnxshift
 from onnxshift import _session_model, models
 from onnxshift._measure.error import relative_error
 from onnxshift._screen import may_hold_ours
-from tests.rewriting import STOCK_HAS_DEFORM_CONV, build, noise, our_ops, stock
+from onnxshift._session_options import DATA_FOLDER
+from tests.rewriting import STOCK_HAS_DEFORM_CONV, binomial, build, noise, our_ops, stock
 
 EXPORTS = Path(__file__).parent / "data" / "exports"
 NETWORK = EXPORTS / "timm_resnetblur18_narrow__legacy_dyn.onnx"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+FEEDS = {"x": noise(1, 16, 14, 15).astype(np.float32)}
 
 
 def error_of(session, path=NETWORK):
@@ -63,6 +66,67 @@ def test_one_options_object_serves_many_sessions():
     sessions = [onnxshift.InferenceSession(NETWORK, options) for _ in range(2)]
     sessions.append(onnxruntime.InferenceSession(NETWORK, options))
     assert max(map(error_of, sessions)) < 2e-5
+
+
+def block(**changes):
+    """Conv, blur and MatMul, whose weights are all large enough to be saved as external data."""
+    body = """a = Conv<pads=[1,1,1,1]>(x, k) t = Pad<mode="edge">(a, p) b = Conv<group=32>(t, w)
+              c = Conv<pads=[1,1,1,1]>(b, q) y = MatMul(c, u)"""
+    weights = {
+        "k": noise(32, 16, 3, 3),
+        "w": binomial(32, 3, 3),
+        "q": noise(16, 32, 3, 3),
+        "u": noise(15, 20),
+    }
+    return build(body, FEEDS["x"].shape, p=[0, 0, 1, 1] * 2, **weights | changes)
+
+
+@pytest.mark.parametrize("name", ["k", "w", "q", "u"])
+@pytest.mark.parametrize("external", [False, True])
+def test_weights_that_the_options_replace(name, external, tmp_path):
+    model = block()
+    (shape,) = (tensor.dims for tensor in model.graph.initializer if tensor.name == name)
+    weight = np.random.default_rng(1).standard_normal(tuple(shape), np.float32)
+    value, options = onnxruntime.OrtValue.ortvalue_from_numpy(weight), onnxruntime.SessionOptions()
+    if external:
+        options.add_external_initializers([name], [value])
+    else:
+        options.add_initializer(name, value)
+        # The runtime's blocked layout would take the filters from the file.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=external)
+    session = onnxshift.InferenceSession(tmp_path / "m.onnx", options)
+    assert relative_error(session.run(None, FEEDS), stock(block(**{name: weight})).run(None, FEEDS)) < 1e-5
+    assert not session.get_overridable_initializers()
+
+
+@pytest.mark.parametrize("from_bytes", [False, True])
+def test_a_large_model_outlives_its_temporary_files(from_bytes, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(_session_model, "_LARGE_BYTES", 0)
+    onnx.save(block(), path := tmp_path / "m.onnx", save_as_external_data=True, location="model.data")
+    options = onnxruntime.SessionOptions()
+    if from_bytes:
+        options.add_session_config_entry(DATA_FOLDER, str(tmp_path))
+    session = onnxshift.InferenceSession(path.read_bytes() if from_bytes else path, options)
+    assert not list(scratch.glob("onnxshift*"))
+    assert relative_error(session.run(None, FEEDS), stock(block()).run(None, FEEDS)) < 1e-5
+
+
+def test_io_binding_free_dimensions_and_one_profile(tmp_path):
+    model, options = block(), onnxruntime.SessionOptions()
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    options.add_free_dimension_override_by_name("height", 14)
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxshift.InferenceSession(model.SerializeToString(), options)
+    assert session.get_inputs()[0].shape == list(FEEDS["x"].shape)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", FEEDS["x"])
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert relative_error(binding.copy_outputs_to_cpu(), stock(model).run(None, FEEDS)) < 1e-5
+    assert [Path(session.end_profiling())] == list(tmp_path.iterdir())
 
 
 def test_worker_process():
@@ -134,6 +198,7 @@ def test_a_provider_without_our_kernels_gets_standard_ops(loaded_on_cuda):
     path = EXPORTS / "synthetic_mmdeploy_mdcn_bias.onnx"
     lowered = loaded_on_cuda(path.read_bytes(), None)
     assert {node.domain for node in lowered.graph.node} == {""}
+    assert ("DeformConv" in [node.op_type for node in lowered.graph.node]) == STOCK_HAS_DEFORM_CONV
     assert error_of(stock(lowered), path) < 2e-5
 
 

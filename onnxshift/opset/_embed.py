@@ -7,6 +7,7 @@ from onnxshift.opset._nodes import (
     check_version,
     complete,
     dtype_of,
+    has_our_nodes,
     our_nodes,
     read,
     set_ir_version,
@@ -28,7 +29,7 @@ def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
     for key in [key for key in model.functions if key[0] == DOMAIN]:
         del model.functions[key]
     check_version(model)
-    if next(our_nodes(model), None) is None:
+    if not has_our_nodes(model):
         return
     raise_opset(model, BODY_OPSET)
     set_ir_version(model, 8)

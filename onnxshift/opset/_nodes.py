@@ -14,6 +14,7 @@ from onnxshift.reference._op import DOMAIN, Op
 
 VERSION = 1
 BODY_OPSET = 19  # the first that compares strings
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _ABSENT = "onnxshift_absent_"
 
 
@@ -32,7 +33,7 @@ def complete(model: ir.Model) -> None:
                 added = True
     if added:
         set_ir_version(model, 4)
-        NameFixPass()(model)
+        fix_names(model)
 
 
 def check_version(model: ir.Model) -> None:
@@ -78,8 +79,13 @@ def written(spec: Op) -> dict[str, Any]:
     return {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(spec).items()}
 
 
+def label(node: ir.Node) -> str:
+    """What a message calls the node."""
+    return node.name or node.outputs[0].name or node.op_type
+
+
 def in_node(node: ir.Node, error: object) -> OnnxShiftError:
-    return OnnxShiftError(f"node {node.name or node.outputs[0].name!r}: {error}")
+    return OnnxShiftError(f"node {label(node)!r}: {error}")
 
 
 def present(value: ir.Value | None) -> ir.Value | None:
@@ -105,6 +111,10 @@ def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
     return (node for scope in scopes(model) for node in scope.all_nodes() if node.domain == DOMAIN)
 
 
+def has_our_nodes(model: ir.Model) -> bool:
+    return next(our_nodes(model), None) is not None
+
+
 def has_references(node: ir.Node) -> bool:
     return any(attribute.is_ref() for attribute in node.attributes.values())
 
@@ -128,10 +138,21 @@ def set_ir_version(model: ir.Model, least: int) -> None:
     model.ir_version = max(model.ir_version, least)
 
 
+def fix_names(model: ir.Model) -> None:
+    """Makes names unique. An omitted output keeps its empty name: one with a name has to be computed."""
+    nodes = [node for scope in scopes(model) for node in scope.all_nodes()]
+    omitted = [output for node in nodes for output in node.outputs if output.name == ""]
+    NameFixPass()(model)
+    for output in omitted:
+        output.name = ""
+
+
 def _absent(node: ir.Node, scope: ir.Graph | ir.Function) -> ir.Value:
     dtype = dtype_of(node)
     if dtype is not None and isinstance(scope, ir.Graph):
         name = _ABSENT + dtype.name.lower()
+        while name in scope.initializers and present(scope.initializers[name]) is not None:
+            name += "_"
         if name not in scope.initializers:
             tensor = ir.tensor(np.empty(0, dtype.numpy()), name=name)
             scope.register_initializer(ir.val(name, dtype, [0], const_value=tensor))

@@ -6,10 +6,10 @@ Few ops changed their form in this range, so they are adapted here.
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
 
 from onnxshift._errors import OnnxShiftError
 from onnxshift.opset._nodes import (
+    fix_names,
     has_references,
     import_domains,
     in_node,
@@ -42,7 +42,7 @@ def raise_opset(model: ir.Model, target: int) -> None:
                         adapt(node)
         scope.opset_imports[""] = target
     set_ir_version(model, 9 if target >= 19 else 8)
-    NameFixPass()(model)
+    fix_names(model)
 
 
 def _insert(before: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:

@@ -1,13 +1,11 @@
 """A depthwise Conv with one separable filter, its padding and a dense MaxPool before it: a BlurPool."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.opset import DOMAIN
 from onnxshift.rewrite import conv_blur_pool, filters
 from onnxshift.rewrite.constants import constant, require_constant, static_dim, without_zeros
 from onnxshift.rewrite.fold import CHANNELS
@@ -33,6 +31,8 @@ _KEEP_BLOCKED = (
     "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid", "Sum", "Tanh",
 )  # fmt: skip
 _SEARCH_DEPTH = 5
+# It blocks a depthwise Conv whose channels are a multiple of this.
+_BLOCKED_CHANNELS = 4
 
 
 @dataclass
@@ -46,12 +46,12 @@ class _Input:
     absorbed: tuple[ir.Node, ...] = ()
 
 
-def apply(model: ir.Model, report: Report, fuse_between_convs: bool = False) -> None:
-    """Rewrites each blur. `fuse_between_convs` takes even those that the runtime's own layout suits."""
-    rewrite_each(model, report, lambda conv, report: _rewrite(conv, report, fuse_between_convs), "Conv")
+def apply(model: ir.Model, report: Report, fuse_blocked: bool = False) -> None:
+    """Rewrites each blur. `fuse_blocked` takes even those that the runtime's own layout suits."""
+    rewrite_each(model, report, lambda conv, report: _rewrite(conv, report, fuse_blocked), "Conv")
 
 
-def _rewrite(conv: ir.Node, report: Report, fuse_between_convs: bool) -> None:
+def _rewrite(conv: ir.Node, report: Report, fuse_blocked: bool) -> None:
     if not _resembles_blur(conv):
         return
     if producer(conv.inputs[1], "DequantizeLinear"):
@@ -74,11 +74,15 @@ def _rewrite(conv: ir.Node, report: Report, fuse_between_convs: bool) -> None:
     if quantized_next or producer(source.x, "DequantizeLinear"):
         raise Declined("it is inside a quantized region")
     bias = without_zeros(input_at(conv, 2), channels)
-    stock_is_blocked = dtype == ir.DataType.FLOAT and len(kernel) == 2 and source.padding.border == "zero"
-    if stock_is_blocked and not fuse_between_convs and not source.max_stage and _between_convs(conv, source):
+    stock_is_blocked = (
+        (dtype, len(kernel), source.padding.border) == (ir.DataType.FLOAT, 2, "zero")
+        and channels % _BLOCKED_CHANNELS == 0
+        and _follows_conv(source.x)
+    )
+    if stock_is_blocked and not fuse_blocked and not source.max_stage:
         reader = source.absorbed[0] if source.absorbed else conv
         if blur.scale is not None or bias is not None or conv_blur_pool.match(source.x, reader) is None:
-            raise Declined("the runtime runs a zero-border blur between Convs faster in its own layout")
+            raise Declined("the runtime runs a zero-border blur after a Conv faster in its own layout")
 
     attributes: dict[str, Any] = {
         "kernel_shape": kernel,
@@ -186,18 +190,13 @@ def _read_max(pool: ir.Node, rank: int) -> dict[str, list[int]]:
     return {"max_kernel_shape": window, "max_pads": pads} if inside else {}
 
 
-def _between_convs(conv: ir.Node, source: _Input) -> bool:
-    def reaches(
-        start: Iterable[ir.Node | None], step: Callable[[ir.Node], Iterable[ir.Node]], *ours: str
-    ) -> bool:
-        nodes = {node for node in start if node is not None}
-        for _ in range(_SEARCH_DEPTH):
-            if any(is_op(node, "Conv") or is_op(node, *ours, domain=DOMAIN) for node in nodes):
-                return True
-            nodes = {near for node in nodes if is_op(node, *_KEEP_BLOCKED) for near in step(node)}
-        return False
-
-    # A later Conv may yet become one of our blurs. Counting those too gives a second run the same answer.
-    return reaches([source.x.producer()], ir.Node.predecessors) and reaches(
-        conv.successors(), ir.Node.successors, "BlurPool", "MaxBlurPool", "ConvBlurPool"
-    )
+def _follows_conv(x: ir.Value) -> bool:
+    """Tells whether the runtime would hold `x` in its blocked layout."""
+    nodes = {x.producer()}
+    for _ in range(_SEARCH_DEPTH):
+        if any(is_op(node, "Conv") for node in nodes):
+            return True
+        nodes = {
+            near for node in nodes if node and is_op(node, *_KEEP_BLOCKED) for near in node.predecessors()
+        }
+    return False

@@ -1,13 +1,14 @@
 """The values of constant chains, computed on demand. The model is not changed."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from onnxshift.opset._nodes import FLOATS
+from onnxshift.opset._shapes import detached, infer_outputs
 from onnxshift.rewrite.report import Declined
 
 # What exporters build constants from. DequantizeLinear is left out: a quantized weight must stay one.
@@ -17,9 +18,8 @@ _EVALUATED = frozenset({
     "Pow", "Range", "Reciprocal", "ReduceProd", "ReduceSum", "Reshape", "Slice", "Split", "Sqrt", "Squeeze",
     "Sub", "Tile", "Transpose", "Unsqueeze", "Where",
 })  # fmt: skip
-_PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.INT64)
+_PLAIN_TYPES = (*FLOATS, ir.DataType.INT64)
 _MAX_ELEMENTS = 1 << 26
-_MAX_SHAPE_OPERAND = 64
 _KEY = "onnxshift.constant"
 
 
@@ -78,29 +78,6 @@ def static_dim(value: ir.Value | None, axis: int) -> int | None:
     return size if isinstance(size, int) and size >= 0 else None
 
 
-def infer_outputs(
-    node: ir.Node, types: Mapping[int, onnx.TypeProto], data: Mapping[int, np.ndarray | None]
-) -> list[ir.Shape | None]:
-    """Returns a standard node's output shapes from its inputs' types and known values, both by position."""
-    small = {i: x for i, x in data.items() if x is not None and x.size <= _MAX_SHAPE_OPERAND}
-    try:
-        outputs = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, _opset(node)),
-            _detached(node),
-            {f"x{i}": type_ for i, type_ in types.items()},
-            {f"x{i}": onnx.numpy_helper.from_array(x) for i, x in small.items()},
-        )
-    except (
-        onnx.defs.SchemaError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-        ValueError,
-    ):
-        outputs = {}
-    found = (outputs.get(f"y{i}", onnx.TypeProto()) for i in range(len(node.outputs)))
-    return [ir.serde.deserialize_type_proto_for_shape(type_) for type_ in found]
-
-
 def _is_settled(value: ir.Value) -> bool:
     node = value.producer()
     return _KEY in value.meta or node is None or node.domain != "" or node.op_type not in _EVALUATED
@@ -152,16 +129,13 @@ def _evaluate(node: ir.Node) -> list[np.ndarray | None]:
     if not all(operand is None or _is_known(operand) for operand in node.inputs[int(picks_dims) :]):
         return unknown
     data = {i: _read(operand) for i, operand in enumerate(node.inputs) if operand is not None}
-    types = {
-        i: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for i, x in data.items()
-    }
+    version = node.version or onnx.defs.onnx_opset_version()
     # The results are sized before any memory is taken for them.
-    for shape in infer_outputs(node, types, data):
+    for _, shape in infer_outputs(node, version, data):
         if shape is None or not shape.is_static() or math.prod(shape.numpy()) > _MAX_ELEMENTS:
             return unknown
     try:
-        evaluator = ReferenceEvaluator(_detached(node), opsets={"": _opset(node)})
+        evaluator = ReferenceEvaluator(detached(node), opsets={"": version})
         with np.errstate(all="ignore"):
             results = [np.asarray(y) for y in evaluator.run(None, {f"x{i}": x for i, x in data.items()})]
     except Exception:  # A malformed node stays in the model, for the runtime to name.
@@ -169,18 +143,3 @@ def _evaluate(node: ir.Node) -> list[np.ndarray | None]:
     if len(results) != len(unknown) or (picks_dims and (results[0] < 0).any()):
         return unknown
     return list(results)
-
-
-def _detached(node: ir.Node) -> onnx.NodeProto:
-    """Returns a copy that reads x0, x1... and writes y0, y1..."""
-    proto = onnx.helper.make_node(
-        node.op_type,
-        ["" if operand is None else f"x{i}" for i, operand in enumerate(node.inputs)],
-        [f"y{i}" for i in range(len(node.outputs))],
-    )
-    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in node.attributes.values())
-    return proto
-
-
-def _opset(node: ir.Node) -> int:
-    return node.version or onnx.defs.onnx_opset_version()

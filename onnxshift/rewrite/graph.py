@@ -7,12 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.opset import DOMAIN
+from onnxshift.opset._nodes import FLOATS
+from onnxshift.reference._op import MAX_KERNEL, MAX_SIZE, MAX_STEP
 from onnxshift.rewrite.report import Declined, Report
-
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-_MAX_KERNEL = 64
-_MAX_STEP = 4096
-_MAX_SIZE = 1 << 29
 
 
 def rewrite_each(
@@ -65,6 +62,12 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     return node if node.graph is value.graph else None
 
 
+def weight_bytes(model: ir.Model) -> int:
+    """Returns the size of all initializers, without reading them."""
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
 def require_supported(
     dtype: ir.DataType | None,
     kernel: Iterable[int] = (),
@@ -72,14 +75,14 @@ def require_supported(
     x: ir.Value | None = None,
 ) -> None:
     """Declines a type with no kernel, or a size past the limits. `steps` are strides, dilations and pads."""
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise Declined(f"the element type is {dtype or 'unknown'}, not float32, float16 or float64")
-    if not all(1 <= size <= _MAX_KERNEL for size in kernel):
-        raise Declined(f"a kernel size is outside 1 to {_MAX_KERNEL}")
-    if any(abs(step) > _MAX_STEP for step in steps):
-        raise Declined(f"a stride, dilation or pad is over {_MAX_STEP}")
+    if not all(1 <= size <= MAX_KERNEL for size in kernel):
+        raise Declined(f"a kernel size is outside 1 to {MAX_KERNEL}")
+    if any(abs(step) > MAX_STEP for step in steps):
+        raise Declined(f"a stride, dilation or pad is over {MAX_STEP}")
     sizes = list(x.shape)[1:] if x is not None and x.shape is not None else []
-    if any(isinstance(size, int) and size > _MAX_SIZE for size in sizes):
+    if any(isinstance(size, int) and size > MAX_SIZE for size in sizes):
         raise Declined("an axis is longer than 2^29")
 
 

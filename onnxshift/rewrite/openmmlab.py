@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
+from onnxshift.opset._nodes import dtype_of
 from onnxshift.reference import SPECS
 from onnxshift.rewrite.constants import is_absent, static_dim, without_zeros
 from onnxshift.rewrite.graph import (
@@ -18,7 +19,6 @@ from onnxshift.rewrite.graph import (
     require_supported,
     rewrite_each,
 )
-from onnxshift.rewrite.prepare import infer_shapes
 from onnxshift.rewrite.report import Declined, Report
 
 _DOMAINS = ("mmcv", "mmdeploy")
@@ -46,9 +46,7 @@ def apply(model: ir.Model, report: Report) -> None:
     found = {
         (node.domain, node.op_type)
         for node in model.graph.all_nodes()
-        if node.domain in _DOMAINS
-        and node.op_type in _STAND_INS
-        and node.op_identifier() not in model.functions
+        if node.domain in _DOMAINS and node.op_type in _STAND_INS
     }
     if not found:
         return
@@ -70,7 +68,7 @@ def _infer_shapes_through(model: ir.Model, ops: set[tuple[str, str]]) -> None:
         text = f'<domain: "{domain}", opset_import: ["": 20]> {op_type} {_STAND_INS[op_type]}'
         model.functions[domain, op_type, ""] = ir.serde.deserialize_function(onnx.parser.parse_function(text))
         model.opset_imports.setdefault(domain, 1)
-    infer_shapes(model)
+    opset.infer_shapes(model)
     for domain, op_type in ops:
         del model.functions[domain, op_type, ""]
 
@@ -96,7 +94,7 @@ def _deform_conv(node: ir.Node, report: Report) -> None:
     }
     kernel = [static_dim(weight, axis) or 1 for axis in (2, 3)]
     _require_valid("DeformConv", attributes)
-    require_supported(_dtype(node), kernel, x=x)
+    require_supported(dtype_of(node), kernel, x=x)
     bias = without_zeros(bias, static_dim(weight, 0))
     report.fuse(replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes), node.op_type)
 
@@ -119,7 +117,7 @@ def _dcnv3(node: ir.Node, report: Report) -> None:
         "offset_order": "xy",
         "channels_last": 1,
     }
-    dtype = _dtype(node)
+    dtype = dtype_of(node)
     _require_valid("DeformConv", attributes)
     require_supported(dtype, kernel, x=x)
     assert dtype is not None
@@ -161,7 +159,7 @@ def _with_tap(
 def _roi_pool(node: ir.Node, report: Report) -> None:
     x, rois = _inputs(node, 2, optional=1)
     offset = input_at(node, 2)
-    require_supported(_dtype(node), x=x)
+    require_supported(dtype_of(node), x=x)
     attributes = {
         "pooled_shape": [_required(node, "pooled_height"), _required(node, "pooled_width")],
         "spatial_scale": float(_required(node, "spatial_scale", _FLOAT)),
@@ -182,7 +180,7 @@ def _grid_sampler(model: ir.Model, node: ir.Node, report: Report) -> None:
     attributes = {"padding_mode": border, "align_corners": _required(node, "align_corners")}
     # GridSample has 3-D from opset 20, which also renames the modes. The runtime has float64 from there too.
     is_planar = any(value.shape is not None and len(value.shape) == 4 for value in (x, grid))
-    opset.raise_opset(model, 16 if is_planar and _dtype(node) != ir.DataType.DOUBLE else 20)
+    opset.raise_opset(model, 16 if is_planar and dtype_of(node) != ir.DataType.DOUBLE else 20)
     attributes["mode"] = mode if model.opset_imports[""] >= 20 or mode == "nearest" else f"bi{mode}"
     report.fuse(replace_node(node, "GridSample", [x, grid], attributes, domain=""), node.op_type)
 
@@ -218,7 +216,3 @@ def _require_valid(op_type: str, attributes: dict[str, Any]) -> None:
         SPECS[op_type].create(attributes, 2)
     except OnnxShiftError as error:
         raise Declined(str(error)) from None
-
-
-def _dtype(node: ir.Node) -> ir.DataType | None:
-    return next((value.dtype for value in node.inputs if value is not None and value.dtype), None)

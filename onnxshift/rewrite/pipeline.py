@@ -1,23 +1,19 @@
 """Runs the families of rewrites over a model."""
 
-from collections.abc import Callable
-
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
 
 from onnxshift import opset
 from onnxshift._files import ModelSource, load_model, tensors, to_proto
 from onnxshift._files.load import _parse
 from onnxshift._screen import RUNTIME_DOMAINS
+from onnxshift.opset._nodes import fix_names, has_our_nodes
 from onnxshift.rewrite import blur, conv_blur_pool, deform_conv, fold, gather_form, layout, openmmlab
 from onnxshift.rewrite.prepare import prepare
 from onnxshift.rewrite.report import Report
 
-Family = Callable[[ir.Model, Report], None]
-
-# Each of these turns one kind of graph into our deformable nodes. Blurs, folding and layout follow them.
-_FAMILIES: tuple[Family, ...] = (openmmlab.apply, gather_form.apply, deform_conv.apply)
+# Each turns one kind of graph into our deformable nodes. The first also infers the shapes behind its nodes.
+_FAMILIES = (openmmlab.apply, gather_form.apply, deform_conv.apply)
 
 _KNOWN_DOMAINS = (*RUNTIME_DOMAINS, opset.DOMAIN)
 
@@ -45,18 +41,17 @@ def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
     return model, report
 
 
-def optimize_ir(model: ir.Model, *, fuse_between_convs: bool = False, fuse_convs: bool = True) -> Report:
+def optimize_ir(model: ir.Model, *, fuse_blocked: bool = False, fuse_convs: bool = True) -> Report:
     """Rewrites the model in place. Its nodes still need `opset.complete` or `opset.embed`.
 
-    `fuse_between_convs` takes even the blurs that the runtime's blocked layout suits. Without `fuse_convs`,
+    `fuse_blocked` takes even the blurs that the runtime's blocked layout suits. Without `fuse_convs`,
     no ConvBlurPool is made.
     """
-    opset.check_version(model)
     report = Report()
     prepare(model)
     for family in _FAMILIES:
         family(model, report)
-    blur.apply(model, report, fuse_between_convs)
+    blur.apply(model, report, fuse_blocked)
     if fuse_convs:
         conv_blur_pool.apply(model, report)
     # A batch norm may lie on either side of the Transpose that follows a blur.
@@ -64,12 +59,7 @@ def optimize_ir(model: ir.Model, *, fuse_between_convs: bool = False, fuse_convs
         finish(model, report)
     if has_our_nodes(model):
         model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
-    NameFixPass()(model)
-    left = {node.op_identifier() for node in model.graph.all_nodes() if node.domain not in _KNOWN_DOMAINS}
-    report.unknown = sorted(f"{domain}::{op_type}" for domain, op_type, _ in left - model.functions.keys())
+    fix_names(model)
+    unknown = (node for node in model.graph.all_nodes() if node.domain not in _KNOWN_DOMAINS)
+    report.unknown = sorted({f"{node.domain}::{node.op_type}" for node in unknown})
     return report
-
-
-def has_our_nodes(model: ir.Model) -> bool:
-    """Tells whether any node is in the `ai.onnxshift` domain."""
-    return any(node.domain == opset.DOMAIN for node in model.graph.all_nodes())

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxshift.opset._nodes import label
+
 
 class Declined(Exception):
     """Raised by a rewrite, before it changes anything, with the condition that it could not prove."""
@@ -38,13 +40,13 @@ class Report:
     @property
     def fused(self) -> list[Fusion]:
         """One entry for each node that was made or extended."""
-        return [Fusion(_label(node), node.op_type, tuple(ops)) for node, ops in self._sources.items()]
+        return [Fusion(label(node), node.op_type, tuple(ops)) for node, ops in self._sources.items()]
 
     @property
     def declined(self) -> list[Refusal]:
         """One entry for each node that stays."""
         return [
-            Refusal(_label(node), node.op_type, why)
+            Refusal(label(node), node.op_type, why)
             for node, why in self._reasons.items()
             if node.graph is not None
         ]
@@ -57,7 +59,3 @@ class Report:
     def decline(self, node: ir.Node, reason: str) -> None:
         """Records why `node` stays."""
         self._reasons[node] = reason
-
-
-def _label(node: ir.Node) -> str:
-    return node.name or node.outputs[0].name or node.op_type

@@ -1,25 +1,34 @@
 """Tunes an optimized model for one CPU session. The result fits this machine only, so it is never saved."""
 
+from contextlib import ExitStack
+
 import onnx_ir as ir
 
+from onnxshift.opset._nodes import fix_names
 from onnxshift.rewrite.cpu import blocked, fields, runtime, winograd
 from onnxshift.rewrite.graph import is_op
 
 
-def specialize(model: ir.Model) -> ir.Model:
-    """Takes a model whose nodes are complete, and may change it. The one returned computes the same."""
+def specialize(model: ir.Model, files: ExitStack) -> ir.Model:
+    """Takes a model whose nodes are complete, and may change it. The one returned computes the same.
+
+    It may keep its weights in temporary files, which last until `files` closes.
+    """
     has_float_conv = any(is_op(n, "Conv") and n.outputs[0].dtype == ir.DataType.FLOAT for n in model.graph)
     # How the runtime optimizes a quantized graph depends on settings that only the caller's options hold.
     if not has_float_conv or any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()):
         return model
     fields.merge(model)
+    fix_names(model)
     if (block := runtime.block_size()) is None:
         return model
     blocked.mark_outputs(model)
-    optimized = runtime.optimize(model)
+    fix_names(model)
+    optimized = runtime.optimize(model, files)
     if optimized is None:
         blocked.remove_marks(model)
         return model
     blocked.remove_reorders(optimized, block)
     winograd.replace_convolutions(optimized, block)
+    fix_names(optimized)
     return optimized

@@ -2,23 +2,28 @@
 
 import functools
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from onnxshift._files import runnable
+from onnxshift._files import load_model, runnable
 from onnxshift._library import register
+from onnxshift.rewrite.constants import constant
+from onnxshift.rewrite.graph import is_op, weight_bytes
 
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
 _MAX_WEIGHT_BYTES = 1 << 30
 
 
-def optimize(model: ir.Model) -> ir.Model | None:
-    """Returns the runtime's own optimization of the model, or None where that cannot be had."""
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_WEIGHT_BYTES:
+def optimize(model: ir.Model, files: ExitStack) -> ir.Model | None:
+    """Returns the runtime's own optimization of the model, or None where that cannot be had.
+
+    Its weights are on disk, until `files` closes.
+    """
+    if weight_bytes(model) > _MAX_WEIGHT_BYTES:
         return None
     options = register(onnxruntime.SessionOptions())
     options.log_severity_level = 4
@@ -27,15 +32,18 @@ def optimize(model: ir.Model) -> ir.Model | None:
     # Through data files the weights are copied twice. Through protobuf they would be copied six times.
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     try:
-        with (
-            runnable(model, in_file=True) as path,
-            tempfile.TemporaryDirectory(prefix="onnxshift-") as folder,
-        ):
-            options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        folder = files.enter_context(tempfile.TemporaryDirectory(prefix="onnxshift-"))
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        with runnable(model, in_file=True) as path:
             onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
-            return ir.external_data.load_to_model(ir.load(options.optimized_model_filepath))
+        optimized = load_model(options.optimized_model_filepath)
     except Exception:  # The real session has the caller's own ops, and reports what is really wrong.
         return None
+    # The runtime numbers its new values in each graph anew, and then refuses a file with a name used twice.
+    for index, graph in enumerate(optimized.graph.subgraphs()):
+        for value in (*graph.initializers.values(), *(output for node in graph for output in node.outputs)):
+            value.name = value.name and f"{value.name}/onnxshift/graph_{index}"
+    return optimized
 
 
 def unblock_filters(filters: np.ndarray, block: int) -> np.ndarray:
@@ -55,11 +63,11 @@ def block_size() -> int | None:
     graph = ir.Graph(
         [x], conv.outputs, nodes=[conv], initializers=[weights], opset_imports={"": 13}, name="probe"
     )
-    optimized = optimize(ir.Model(graph, ir_version=8))
-    for node in optimized.graph if optimized else ():
-        if (node.domain, node.op_type) == (BLOCKED_DOMAIN, "Conv"):
-            assert node.inputs[1] is not None and node.inputs[1].const_value is not None
-            padded = node.inputs[1].const_value.numpy()  # One filter is padded to a whole block.
-            if np.array_equal(unblock_filters(padded, len(padded))[:1], filters):
+    with ExitStack() as files:
+        optimized = optimize(ir.Model(graph, ir_version=8), files)
+        for node in optimized.graph if optimized else ():
+            # One filter is padded to a whole block.
+            padded = constant(node.inputs[1]) if is_op(node, "Conv", domain=BLOCKED_DOMAIN) else None
+            if padded is not None and np.array_equal(unblock_filters(padded, len(padded))[:1], filters):
                 return len(padded)
     return None

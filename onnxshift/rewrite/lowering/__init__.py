@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedOpsetsPass
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import ModelSource, load_model, to_proto
-from onnxshift.opset._nodes import BODY_OPSET, inline_functions_with, our_nodes, set_ir_version
+from onnxshift.opset._nodes import BODY_OPSET, fix_names, inline_functions_with, our_nodes, set_ir_version
 from onnxshift.rewrite.graph import is_op, replace_value
 from onnxshift.rewrite.lowering import blur_pool, body, deform_conv
 from onnxshift.rewrite.lowering.emitter import Emitter
@@ -30,8 +30,6 @@ def lower(model: ModelSource, deform_conv: bool = True) -> onnx.ModelProto:
 def load_lowered(source: ModelSource, deform_conv: bool = True) -> ir.Model:
     """`lower`, with large weights left on disk."""
     model = load_model(source)
-    opset.check_version(model)
-    _remove_functions(model)
     optimize_ir(model)
     lower_ir(model, deform_conv)
     left = {
@@ -52,7 +50,8 @@ def lower_ir(model: ir.Model, deform_conv: bool = True, *, can_wrap: bool = Fals
     A wrap border is a Gather unless `can_wrap`: OpenVINO, for one, has no such Pad.
     """
     opset.check_version(model)
-    _remove_functions(model)
+    inline_functions_with(model, lambda _: True)
+    model.functions.clear()
     opset.infer_shapes(model)
     set_ir_version(model, 4)
     forms = _forms(deform_conv)
@@ -68,7 +67,7 @@ def lower_ir(model: ir.Model, deform_conv: bool = True, *, can_wrap: bool = Fals
     for node in list(our_nodes(model)):
         replace_value(node.outputs[0], body.inline_body(node, model.opset_imports[""]))
     RemoveUnusedOpsetsPass()(model)
-    NameFixPass()(model)
+    fix_names(model)
 
 
 def _forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
@@ -79,8 +78,3 @@ def _forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
         "DeformConv": functools.partial(deform_conv.deform_conv, standard=standard),
         "ConvBlurPool": blur_pool.conv_blur_pool,
     }
-
-
-def _remove_functions(model: ir.Model) -> None:
-    inline_functions_with(model, lambda _: True)
-    model.functions.clear()
