@@ -69,25 +69,27 @@ _HUGE = [
     (0, -6e4, 2, 3, 6),
 ]
 
+_BOXES: dict[str, dict[str, Any]] = {
+    "plain": {"spatial_scale": 0.3},
+    "no-offset": {"sigma": None, "sampling_ratio": 2},
+    "on-bounds": {"whole": True, "sampling_ratio": 3, "offset_scale": 0.25, "spatial_scale": 0.5},
+    "far-offsets": {"sigma": 8, "offset_scale": -0.3},
+    "degenerate": {"extra": _DEGENERATE},
+    "degenerate-fixed": {"extra": _DEGENERATE, "sampling_ratio": 4},
+    "bad-images": {"extra": _BAD_IMAGES},
+    "wild-boxes": {"extra": _WILD_BOXES, "sampling_ratio": 2},
+    "huge-boxes": {"extra": _HUGE, "offset_scale": 0.01},
+    "wild-offsets": {"offsets": _WILD * 4, "extra": _DEGENERATE},
+    "not-finite": {"pixels": _NOT_FINITE * 9, "sampling_ratio": 2},
+    "not-finite-whole": {"pixels": _NOT_FINITE * 30, "whole": True, "sigma": None},
+}
+
 # One map with a few boxes is pooled in place, and with many from a channels-last copy.
 _SHARED = {
     **{
         f"{name}-{density}": _row((2, channels, height, 21), boxes, **settings)
         for density, channels, height, boxes in (("few", 3, 13, 4), ("many", 19, 9, 24))
-        for name, settings in {
-            "plain": {"spatial_scale": 0.3},
-            "no-offset": {"sigma": None, "sampling_ratio": 2},
-            "on-bounds": {"whole": True, "sampling_ratio": 3, "offset_scale": 0.25, "spatial_scale": 0.5},
-            "far-offsets": {"sigma": 8, "offset_scale": -0.3},
-            "degenerate": {"extra": _DEGENERATE},
-            "degenerate-fixed": {"extra": _DEGENERATE, "sampling_ratio": 4},
-            "bad-images": {"extra": _BAD_IMAGES},
-            "wild-boxes": {"extra": _WILD_BOXES, "sampling_ratio": 2},
-            "huge-boxes": {"extra": _HUGE, "offset_scale": 0.01},
-            "wild-offsets": {"offsets": _WILD * 4, "extra": _DEGENERATE},
-            "not-finite": {"pixels": _NOT_FINITE * 9, "sampling_ratio": 2},
-            "not-finite-whole": {"pixels": _NOT_FINITE * 30, "whole": True, "sigma": None},
-        }.items()
+        for name, settings in _BOXES.items()
     },
     "no-boxes": _row((1, 9, 5, 6), 0),
     "no-images": _row((0, 9, 5, 6), 3),

@@ -45,7 +45,7 @@ def test_an_unknown_instruction_set_is_refused():
 def test_the_installed_library_on_an_old_processor(processor, isa):
     """An instruction that the processor lacks ends the emulator."""
     need("qemu-x86_64")
-    env = os.environ | {"ONNXSHIFT_ISA": ""}
+    env = os.environ | {"ONNXSHIFT_ISA": "", "OPENBLAS_CORETYPE": processor}
     run("qemu-x86_64", "-cpu", processor, *python_checking(isa, 2), cwd=ROOT, env=env)
 
 
