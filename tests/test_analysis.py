@@ -202,6 +202,14 @@ def test_layers_are_equivariant_at_their_period_alone(noise, ending):
     assert report.equivariance_error == pytest.approx(np.mean(report.images[0].errors[1:]))
 
 
+def test_a_resize_by_a_fraction_has_the_period_of_that_fraction(noise):
+    body = f'r = Resize<mode="linear">(x, , , sizes) y = {DENSE}(r, w)'
+    model = parse(body, "float[1,3,60,60] x", w=W, sizes=[1, 3, 40, 40])
+    resize, _ = analysis.shift(model, noise, max_shift=6, layers=True).layers
+    assert resize.period == 3
+    assert [error < 1e-5 for error in resize.errors] == [count % 3 == 0 for count in range(7)]
+
+
 def test_a_mask_of_labels_is_measured_and_a_blur_helps(noise):
     model = parse(f"c = {DENSE}(x, w) y = ArgMax<axis=1, keepdims=0>(c)", outputs="int64[1,32,32] y", w=W)
     assert analysis.shift(model, noise).equivariance_error == 0
@@ -338,6 +346,14 @@ def test_offsets_that_are_not_finite_fall_outside(noise):
     assert len(report.samples[0].points) == 7
     assert report.layers[0].outside > 2 / 9
     assert np.isfinite(report.layers[0].largest)
+
+
+def test_offsets_names_a_layer_that_it_cannot_place(noise):
+    body = """a = DeformConv<pads=[1,1,1,1]>(x, w, o) r = Reshape(a, strip)
+              [odd] y = DeformConv<pads=[1,1,1,1]>(r, w, p)"""
+    model = parse(body, w=W, o=field(ZOOM, 32), strip=[1, 3, 8, 128], p=np.zeros((1, 18, 8, 128)))
+    with pytest.warns(UserWarning, match="left out.*: odd"):
+        assert len(analysis.offsets(model, noise).layers) == 1
 
 
 def test_offsets_needs_a_deformable_layer(noise):

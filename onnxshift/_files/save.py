@@ -40,8 +40,20 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> Path | None:
 @contextlib.contextmanager
 def staged_model(model: ir.Model, path: Path) -> Iterator[tuple[Path, Path | None]]:
     """Yields a complete, loadable copy and its data file. It becomes `path` unless the block raises."""
-    with _staged(ir.serde.serialize_model(model), path) as files:
-        yield files
+    proto = ir.serde.serialize_model(model)
+    external = filter(tensors.is_external, tensors.all_tensors(proto))
+    if os.path.realpath(path) in {ExternalDataInfo(t).location for t in external}:
+        raise OnnxShiftError(f"cannot write {path}: it holds the input's weights")
+    with atomic_write(path) as scratch, contextlib.ExitStack() as undo:
+        data_file = None
+        if _fits_one_file(proto):
+            _with_weights(proto)
+        else:
+            data_file = _add_data_file(proto, path, undo)
+        scratch.write_bytes(proto.SerializeToString())
+        del proto
+        yield scratch, data_file
+        undo.pop_all()
 
 
 @contextlib.contextmanager
@@ -81,23 +93,6 @@ def _point_at_data_in_place(proto: onnx.ModelProto) -> Path | None:
     for tensor, place in places:
         tensors.point_outside(tensor, Path(place.location).relative_to(folder), place.offset or 0)
     return folder
-
-
-@contextlib.contextmanager
-def _staged(proto: onnx.ModelProto, path: Path) -> Iterator[tuple[Path, Path | None]]:
-    external = filter(tensors.is_external, tensors.all_tensors(proto))
-    if os.path.realpath(path) in {ExternalDataInfo(t).location for t in external}:
-        raise OnnxShiftError(f"cannot write {path}: it holds the input's weights")
-    with atomic_write(path) as scratch, contextlib.ExitStack() as undo:
-        data_file = None
-        if _fits_one_file(proto):
-            _with_weights(proto)
-        else:
-            data_file = _add_data_file(proto, path, undo)
-        scratch.write_bytes(proto.SerializeToString())
-        del proto
-        yield scratch, data_file
-        undo.pop_all()
 
 
 def _add_data_file(proto: onnx.ModelProto, path: Path, undo: contextlib.ExitStack) -> Path:

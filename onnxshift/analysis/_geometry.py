@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _WINDOWS = ("Conv", "DeformConv", "MaxPool", "AveragePool", "LpPool", *_BLURS)
 _SCALINGS = ("Resize", "Upsample", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "Slice")
 # The ops that mix neighbouring positions. The others cannot change how equivariant a map is by much.
 SPATIAL_OPS = (*_WINDOWS, *_SCALINGS[:-1], "GridSample")
+_MAX_CELLS = 64  # A stride that takes more cells than this to reach a whole pixel is rounded.
 Shapes = Mapping[ir.Value, tuple[int, ...]]
 
 
@@ -76,7 +78,8 @@ def trace_grids(network: Network) -> tuple[dict[ir.Value, Grid], Shapes]:
             step = _step(node, parent, size, by_size.get(tuple(size)))
             stride = parent.stride * step
             origin = parent.origin + parent.stride * _first_centre(node, parent, size, step, shapes)
-            period = np.lcm.reduce([*periods, np.ceil(stride - 1e-6).astype(int)])
+            own_period = [Fraction(width).limit_denominator(_MAX_CELLS).numerator or 1 for width in stride]
+            period = np.lcm(np.lcm.reduce(periods), own_period)
             grids[output] = nearest[output] = by_size[tuple(size)] = Grid(axes, size, stride, origin, period)
     return grids, shapes
 
@@ -96,7 +99,8 @@ def _spatial_axes(
     if reads_map and node.op_type in (*_SCALINGS, "Pad", "Concat", "GridSample"):
         return candidates[0]
     # A reshaped or reduced tensor is a map if it has its parent's size, or a whole multiple or part of it.
-    for factor in range(1, 9 if len(shape) == 4 and shape[0] == batch else 2):
+    may_rescale = node.op_type in ("Reshape", "Resize") and len(shape) == 4 and shape[0] == batch
+    for factor in range(1, 9 if may_rescale else 2):
         for axes in candidates:
             size = np.array([shape[axis] for axis in axes])
             if (size == parent.size * factor).all() or (size * factor == parent.size).all():
@@ -146,7 +150,3 @@ def _first_centre(node: ir.Node, parent: Grid, size: np.ndarray, step: np.ndarra
     total = np.maximum((size - 1) * step + reach + 1 - length, 0)
     same = {"SAME_UPPER": total // 2, "SAME_LOWER": total - total // 2}
     return centre + reach / 2 - same.get(attribute(node, "auto_pad"), attribute(node, "pads", [0, 0])[:2])
-
-
-def label(node: ir.Node) -> str:
-    return node.name or node.outputs[0].name or node.op_type

@@ -1,6 +1,7 @@
 """Where deformable layers sample."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,11 @@ import onnx_ir as ir
 
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import ModelSource
-from onnxshift.analysis._geometry import Grid, Shapes, label, trace_grids
+from onnxshift.analysis._geometry import Grid, Shapes, trace_grids
 from onnxshift.analysis._images import Box, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe, ancestors
 from onnxshift.opset import DOMAIN
+from onnxshift.opset._nodes import label
 from onnxshift.reference import DeformConv
 from onnxshift.rewrite.graph import attribute, input_at, is_op
 
@@ -133,15 +135,16 @@ def offsets(
     network = Network(model, preprocessing)
     picture = Picture(Path(image), max(network.size))
     grids, shapes = trace_grids(network)
-    nodes = [
-        node
-        for node in network.model.graph
-        if is_op(node, "DeformConv", domain=DOMAIN) and node.inputs[0] in grids and node.outputs[0] in grids
-    ]
+    every = [node for node in network.model.graph.all_nodes() if is_op(node, "DeformConv", domain=DOMAIN)]
+    nodes = [node for node in every if node.inputs[0] in grids and node.outputs[0] in grids]
     if not nodes:
         raise OnnxShiftError(
             f"{network.name} has no 2-D deformable convolution of the image alone in its main graph: "
             "`onnxshift optimize` lists any that it declined"
+        )
+    if left_out := [label(node) for node in every if node not in nodes]:
+        warnings.warn(
+            f"left out, as their place in the image is not known: {', '.join(left_out)}", stacklevel=2
         )
     fields = [value for node in nodes for index in (2, 4) if (value := input_at(node, index)) is not None]
     pixels, box = picture.cover(*network.size)
