@@ -137,6 +137,17 @@ def test_winograd_keeps_a_bad_pixel_to_the_outputs_that_read_it(value):
     np.testing.assert_allclose(y, expected, atol=1e-4)
 
 
+@needs_blocks
+@pytest.mark.parametrize(("sizes", "expected"), [("1,32,17,21", 1), ("n,32,17,21", 1), ("n,32,h,w", 2)])
+def test_a_small_image_stays_with_the_runtime(sizes, expected):
+    body = """a = Conv(x, w) r = Relu(a) t = Add(r, a)
+              b = Conv<group=32, strides=[2, 2]>(t, blur) c = Conv(b, w) y = Relu(c)"""
+    model = parse(body, "float[?,?,?,?] y", w=(32, 32, 3, 3), blur=blur_filter(32))
+    model.graph.input[0].CopyFrom(onnx.parser.parse_graph(f"g (float[{sizes}] x) => (x) {{}}").input[0])
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert tuned_ops(model)["Conv3x3"] == expected
+
+
 def test_subgraphs_with_convolutions_of_their_own():
     branch = "() => (float[?,?,?,?] r) { k = Neg(w) c = Conv(b, k) s = Sigmoid(c) r = Conv(s, k) }"
     body = f"""a = Conv(x, w)

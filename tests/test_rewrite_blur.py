@@ -98,6 +98,7 @@ EXPANDED = """t = Pad<mode="edge">(x, p) s = Shape(t) c = Gather(s, i) to = Conc
             {"outputs": ", float[?,?,?,?] t"},
             "MaxPool BlurPool",
         ),
+        (f't = Pad<mode="edge">(x, p) c = Cast<to=1>(t) y = {CONV}(c, w)', {}, "BlurPool"),
         (  # The runtime does not block a depthwise Conv of three channels.
             "a = Conv(x, k) y = Conv<group=3, pads=[1,1,1,1]>(a, w)",
             {"k": noise(3, 4, 1, 1), "w": binomial(3, 3, 3)},
@@ -115,6 +116,14 @@ def test_what_is_provable_is_fused(body, constants, left):
         (f"a = {FIRST}(x) b = {CONV}(a, w) c = {LAST}(b) d = Mul(c, v) y = Relu(d)", "BlurPool"),
         (f"a = {FIRST}(x) y = {CONV}(a, w)", "BlurPool Transpose"),
         (f"a = {FIRST}(x) y = Conv<group=4>(a, w)", "Transpose BlurPool"),
+        (  # The runtime cancels the last two.
+            f"s = {FIRST}(x) t = Abs(s) l = {LAST}(t) r = Relu(l) a = {FIRST}(r) y = {CONV}(a, w)",
+            "Transpose Abs Transpose Relu Transpose BlurPool",
+        ),
+        (
+            f"s = {FIRST}(x) t = Abs(s) l = {LAST}(t) r = Pad(l, p) a = {FIRST}(r) y = {CONV}(a, w)",
+            "Transpose Abs BlurPool",
+        ),
         (f"a = Transpose<perm=[0,3,2,1]>(x) b = {CONV}(a, w) y = {LAST}(b)", "Transpose BlurPool Transpose"),
         (
             f"""a = {FIRST}(x) b = MaxPool<kernel_shape=[2,2], auto_pad="SAME_UPPER">(a) c = {LAST}(b)

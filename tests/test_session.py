@@ -142,6 +142,17 @@ def test_the_saved_optimized_model_runs_without_the_library(tmp_path):
     assert error_of(onnxruntime.InferenceSession(tmp_path / "saved.onnx")) < 2e-5
 
 
+def test_a_file_that_stock_saved_after_the_library_was_loaded(tmp_path):
+    onnxshift.InferenceSession(NETWORK)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = saved = str(tmp_path / "saved.onnx")
+    onnxruntime.InferenceSession(NETWORK, options)
+    assert error_of(onnxshift.InferenceSession(saved)) < 2e-5
+    assert "MaxBlurPool" in our_ops(optimized := onnxshift.optimize(saved))
+    assert error_of(stock(optimized)) < 2e-5
+
+
 def test_ort_format(tmp_path):
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "saved.ort")

@@ -39,7 +39,8 @@ def complete(model: ir.Model) -> None:
 def check_version(model: ir.Model) -> None:
     """Refuses a model that was written for a later version of our ops."""
     for scope in scopes(model):
-        if (version := scope.opset_imports.get(DOMAIN, VERSION)) > VERSION:
+        # Once it has seen the library, the runtime imports version 1000 into every model that it saves.
+        if (version := scope.opset_imports.get(DOMAIN, VERSION)) > VERSION and has_our_nodes(model):
             raise OnnxShiftError(
                 f"the model needs {DOMAIN} version {version}, but this onnxshift has version {VERSION}: "
                 "upgrade onnxshift"
@@ -50,6 +51,8 @@ def import_domains(model: ir.Model) -> None:
     """Imports our domain wherever it is used, and the standard one under its usual name."""
     check_version(model)
     for scope in scopes(model):
+        if DOMAIN in scope.opset_imports:
+            scope.opset_imports[DOMAIN] = VERSION
         if "ai.onnx" in scope.opset_imports:
             scope.opset_imports.setdefault("", scope.opset_imports.pop("ai.onnx"))
         if any(node.domain == DOMAIN for node in scope.all_nodes()):

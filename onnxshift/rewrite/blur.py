@@ -19,19 +19,13 @@ from onnxshift.rewrite.graph import (
     require_supported,
     rewrite_each,
 )
-from onnxshift.rewrite.layout import insert_transpose, is_transpose
+from onnxshift.rewrite.layout import comes_from, insert_transpose, is_transpose
 from onnxshift.rewrite.padding import Padding, read_circular, read_pad, window_pads
 from onnxshift.rewrite.report import Declined, Report
 
 # A filter this close to a blur earns a reason in the report. Other depthwise layers are passed over.
 _RESEMBLANCE = 0.05
-# The runtime keeps its blocked layout across these.
-_KEEP_BLOCKED = (
-    "Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "HardSigmoid", "HardSwish", "Identity",
-    "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid", "Sum", "Tanh",
-)  # fmt: skip
-_SEARCH_DEPTH = 5
-# It blocks a depthwise Conv whose channels are a multiple of this.
+# The runtime blocks a depthwise Conv whose channels are a multiple of this.
 _BLOCKED_CHANNELS = 4
 
 
@@ -77,7 +71,7 @@ def _rewrite(conv: ir.Node, report: Report, fuse_blocked: bool) -> None:
     stock_is_blocked = (
         (dtype, len(kernel), source.padding.border) == (ir.DataType.FLOAT, 2, "zero")
         and channels % _BLOCKED_CHANNELS == 0
-        and _follows_conv(source.x)
+        and comes_from(source.x, lambda node: is_op(node, "Conv"), "Transpose")
     )
     if stock_is_blocked and not fuse_blocked and not source.max_stage:
         reader = source.absorbed[0] if source.absorbed else conv
@@ -152,7 +146,8 @@ def _read_input(conv: ir.Node, kernel: list[int], strides: list[int]) -> _Input:
         spatial_axes = list(range(2 - channels_last, 2 - channels_last + rank))
         if operand is None:
             break
-        if is_op(node, "Identity") or is_transpose(node, rank, to_last=channels_last):
+        is_copy = is_op(node, "Identity") or (is_op(node, "Cast") and attribute(node, "to") == operand.dtype)
+        if is_copy or is_transpose(node, rank, to_last=channels_last):
             x, channels_last = operand, channels_last != is_op(node, "Transpose")
             continue
         if is_op(node, "MaxPool"):
@@ -188,15 +183,3 @@ def _read_max(pool: ir.Node, rank: int) -> dict[str, list[int]]:
         return {}
     inside = all(0 <= pad < size for pad, size in zip(pads, window * 2, strict=True))
     return {"max_kernel_shape": window, "max_pads": pads} if inside else {}
-
-
-def _follows_conv(x: ir.Value) -> bool:
-    """Tells whether the runtime would hold `x` in its blocked layout."""
-    nodes = {x.producer()}
-    for _ in range(_SEARCH_DEPTH):
-        if any(is_op(node, "Conv") for node in nodes):
-            return True
-        nodes = {
-            near for node in nodes if node and is_op(node, *_KEEP_BLOCKED) for near in node.predecessors()
-        }
-    return False

@@ -1,5 +1,7 @@
 """Runs a blur channels last where that removes a Transpose, or moves one to the smaller tensor."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnxshift.opset import DOMAIN
@@ -14,6 +16,13 @@ from onnxshift.rewrite.graph import (
 )
 from onnxshift.rewrite.report import Report
 
+# The runtime keeps its blocked layout across these, and moves a Transpose across most.
+_KEEP_LAYOUT = (
+    "Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "Div", "HardSigmoid", "HardSwish",
+    "Identity", "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid", "Sub", "Sum", "Tanh",
+)  # fmt: skip
+_SEARCH_DEPTH = 8
+
 
 def apply(model: ir.Model, report: Report) -> None:
     """Rewrites each blur that reads a Transpose from channels last."""
@@ -25,8 +34,21 @@ def is_transpose(node: ir.Node | None, rank: int, to_last: bool) -> bool:
     return node is not None and is_op(node, "Transpose") and attribute(node, "perm") == _order(rank, to_last)
 
 
+def comes_from(x: ir.Value | None, is_source: Callable[[ir.Node], bool], *through: str) -> bool:
+    """Searches upstream, across the nodes that keep a layout and the ops named in `through`."""
+    nodes = {x.producer()} if x is not None else set()
+    for _ in range(_SEARCH_DEPTH):
+        if any(node and is_source(node) for node in nodes):
+            return True
+        passed = (node for node in nodes if node and is_op(node, *_KEEP_LAYOUT, *through))
+        nodes = {source for node in passed for source in node.predecessors()}
+    return False
+
+
 def insert_transpose(before: ir.Node, x: ir.Value, rank: int) -> ir.Value:
     """Returns `x` with its channels first."""
+    if (last := x.producer()) is not None and is_transpose(last, rank, True):
+        return last.inputs[0] or x
     node = _transpose(x, rank, f"{before.outputs[0].name}/channels_first")
     before.prepend(node)
     return node.outputs[0]
@@ -43,6 +65,8 @@ def _rewrite(blur: ir.Node, report: Report) -> None:
         or not is_transpose(before, rank, False)
     ):
         return
+    if comes_from(before.inputs[0], lambda node: is_transpose(node, rank, True)):
+        return  # The runtime cancels that pair. Taking one of the two would leave the other in place.
     after = sole_consumer(y)
     cancels = is_transpose(after, rank, True)
     shrinks = sole_consumer(x) is blur and max(attribute(blur, "strides", [2])) > 1

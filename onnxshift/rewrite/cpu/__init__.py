@@ -29,6 +29,6 @@ def specialize(model: ir.Model, files: ExitStack) -> ir.Model:
         blocked.remove_marks(model)
         return model
     blocked.remove_reorders(optimized, block)
-    winograd.replace_convolutions(optimized, block)
+    winograd.replace_convolutions(optimized, block, model)
     fix_names(optimized)
     return optimized

@@ -1,7 +1,5 @@
 """Runs a network's blocked 3x3 convolutions on the Winograd kernel that ConvBlurPool uses."""
 
-import math
-
 import onnx_ir as ir
 
 from onnxshift.rewrite.constants import constant, static_dim
@@ -14,10 +12,12 @@ _ACTIVATIONS = {"": "none", "Relu": "relu", "LeakyRelu": "leaky_relu", "Clip": "
 _FEWEST_PIXELS = 160
 
 
-def replace_convolutions(model: ir.Model, block: int) -> None:
+def replace_convolutions(model: ir.Model, block: int, original: ir.Model) -> None:
     """The runtime has already folded batch norms, residual sums and activations into these nodes."""
+    # It records no shape for a blocked value, but names the node after the original's output.
+    outputs = {f"{value.name}_nchwc": value for node in original.graph for value in node.outputs}
     for node in [node for node in model.graph if is_op(node, "Conv", domain=BLOCKED_DOMAIN)]:
-        if not _is_plain_3x3(node, block) or _is_small(node.outputs[0]):
+        if not _is_plain_3x3(node, block) or _is_small(outputs.get(str(node.name))):
             continue
         if (filters := constant(node.inputs[1])) is None:
             continue
@@ -49,7 +49,7 @@ def _is_plain_3x3(node: ir.Node, block: int) -> bool:
     )
 
 
-def _is_small(output: ir.Value) -> bool:
-    """The kernel decides for itself where the size is dynamic."""
-    sizes = [static_dim(output, axis) for axis in (0, 2, 3)]
-    return None not in sizes and math.prod(size or 0 for size in sizes) < _FEWEST_PIXELS
+def _is_small(output: ir.Value | None) -> bool:
+    """A dynamic batch counts as one. The kernel decides for itself where the image's size is dynamic."""
+    batch, height, width = (static_dim(output, axis) for axis in (0, 2, 3))
+    return height is not None and width is not None and (batch or 1) * height * width < _FEWEST_PIXELS
