@@ -16,15 +16,15 @@ from onnxshift import models
 from onnxshift._measure.memory import peak_memory
 from onnxshift._measure.timing import take_turns
 
-# Each takes the factor, and the builder's options.
+# Each takes the factor, and the builder's options. An op that waits for memory starts past the caches.
 ROWS: dict[str, Callable[..., onnx.ModelProto]] = {
-    "BlurPool, width": lambda k, **o: models.blur_pool((4, 64, 112, 112 * k), **o),
-    "BlurPool, batch": lambda k, **o: models.blur_pool((16 * k, 1024, 14, 14), **o),
-    "MaxBlurPool, height": lambda k, **o: models.max_blur_pool((4, 64, 112 * k, 112), **o),
+    "BlurPool, width": lambda k, **o: models.blur_pool((16, 64, 112, 112 * k), **o),
+    "BlurPool, batch": lambda k, **o: models.blur_pool((64 * k, 1024, 14, 14), **o),
+    "MaxBlurPool, height": lambda k, **o: models.max_blur_pool((16, 64, 112 * k, 112), **o),
     "DeformConv, width": lambda k, **o: models.deform_conv((1, 64, 128, 128 * k), 64, **o),
     "DeformConv, channels": lambda k, **o: models.deform_conv((1, 256 * k, 50, 84), 256, **o),
     "DeformConv, groups": lambda k, **o: models.deform_conv(
-        (1, 512 * k, 50, 84), 512 * k, group=512 * k, **o
+        (4, 512 * k, 50, 84), 512 * k, group=512 * k, **o
     ),
     "ConvBlurPool, width": lambda k, **o: models.conv_blur_pool((2, 128, 56, 56 * k), 128, **o),
     "DeformRoIPool, boxes": lambda k, **o: models.deform_roi_pool(boxes=1000 * k, sampling_ratio=2, **o),
@@ -45,7 +45,7 @@ def main(only: str = "", seconds: float = 1.0) -> None:
     for name in (name for name in ROWS if only in name):
         pair = {size: ROWS[name](factor, fused=True) for size, factor in (("usual", 1), ("large", 10))}
         runs = {size: in_session(m, models.example_inputs(m), 1, ours=True) for size, m in pair.items()}
-        times = take_turns(runs, seconds, 2)
+        times = take_turns(runs, seconds)
         series = [1000 * time for time in times.values()], [(peak_of(m) - floor) / 1e6 for m in pair.values()]
         cells = [f"{usual:.1f} to {large:.0f} ({large / usual:.1f}x)" for usual, large in series]
         print_row(name, *cells)

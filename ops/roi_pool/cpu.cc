@@ -176,7 +176,8 @@ ONNXSHIFT_INLINE void fetch_planes(const RoiProblem& problem, Range boxes, Range
 
 // Bins are the outer loop: in DeformPSRoIPool, every box reads the same few planes for one bin.
 template <class Stored, bool Narrow>
-void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Stored* y, Scratch& scratch) {
+void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Range some_bins, Stored* y,
+                 Scratch& scratch) {
   using Real = RealOf<Stored>;
   const RoiAxis &down = problem.axes[0], &across = problem.axes[1];
   const int64_t bins = down.pooled * across.pooled, class_size = problem.channels / problem.classes;
@@ -188,10 +189,11 @@ void pool_planes(const RoiProblem& problem, Range boxes, Range channels, Stored*
   Spans<Real> spans(problem, scratch);
   LaneSums<Stored> sums;
 
-  for (int bin = 0; bin < bins; ++bin) {
+  for (int bin = some_bins.begin; bin < some_bins.end; ++bin) {
     const int i = bin / across.pooled, j = bin % across.pooled;
     const int64_t first_plane = plane_index(problem, 0, 0, i, j);
-    if (bin == 0 || down.groups * across.groups > 1) fetch_planes<Stored>(problem, boxes, channels, i, j);
+    if (bin == some_bins.begin || down.groups * across.groups > 1)
+      fetch_planes<Stored>(problem, boxes, channels, i, j);
     const int64_t first_offset = offset_index(problem, 0, first_class, 1, i, j);
     for (int64_t r = boxes.begin; r < boxes.end; ++r) {
       const Box<Real>& box = located[r - boxes.begin];
@@ -230,9 +232,13 @@ void pool_in_place(const RoiProblem& problem, Stored* y, Runtime& runtime) {
   const int64_t channel_pieces = ceil_div(problem.channels, std::min(kChannels, shared));
   const auto pool =
       problem.axes[1].size < kLanes<RealOf<Stored>> ? pool_planes<Stored, true> : pool_planes<Stored, false>;
-  parallel_for(runtime, box_pieces * channel_pieces, [&](int64_t task, Scratch& scratch) {
+  // Tasks that split the bins write to the same cache lines, so they do only where there are too few others.
+  const int64_t blocks = box_pieces * channel_pieces, bins = problem.axes[0].pooled * problem.axes[1].pooled;
+  const int64_t bin_pieces = problem.boxes >= 32 ? std::min(bins, ceil_div(8, blocks)) : 1;
+  parallel_for(runtime, blocks * bin_pieces, [&](int64_t task, Scratch& scratch) {
     pool(problem, piece(problem.boxes, box_pieces, task % box_pieces),
-         piece(problem.channels, channel_pieces, task / box_pieces), y, scratch);
+         piece(problem.channels, channel_pieces, task % blocks / box_pieces),
+         piece(bins, bin_pieces, task / blocks), y, scratch);
   });
 }
 
