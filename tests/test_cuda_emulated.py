@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.gpu.checks import sanitize
 from onnxshift._cases import Case, random_case
 from onnxshift.reference import SPECS
 from tests.native.build import BUILDS, ROOT, build, run
@@ -177,3 +178,15 @@ def test_the_gpu_command_on_the_emulation(tmp_path):
     assert {row["op"] for row in found["layers"]} == {"DeformConv", "MaxBlurPool", "BlurPool"}
     assert {row["precision"] for row in found["layers"]} == {"float32", "tf32", "float16"}
     assert found["sessions"]
+
+
+def test_the_gpu_command_reports_what_the_sanitizer_finds(driver, tmp_path, monkeypatch):
+    stand_in = tmp_path / "compute-sanitizer"
+    stand_in.write_text(
+        '#!/bin/sh\n[ "$1" = --tool=racecheck ] && echo a race > "${3#*=}" && exit 1\nshift 3\nexec "$@"\n'
+    )
+    stand_in.chmod(0o755)
+    (tmp_path / "driver").symlink_to(driver)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    failures = sanitize(tmp_path / "driver", [case_named("DeformConv-v1-float32")])
+    assert failures["memcheck"] == failures["synccheck"] == [] and "a race\n" in failures["racecheck"]
