@@ -15,10 +15,18 @@ from onnxshift._errors import OnnxShiftError
 from onnxshift._files import load_model, runnable, save_model
 from onnxshift._files.save import SINGLE_FILE_BYTES
 from onnxshift._library import build_info, register
-from onnxshift._session_options import DATA_FOLDER, config_entry, first_provider, may_tune, replaced_weights
+from onnxshift._session_options import (
+    DATA_FOLDER,
+    config_entry,
+    first_provider,
+    may_tune,
+    replaced_weights,
+    uses_blocked_layout,
+)
 from onnxshift.opset._nodes import has_our_nodes, set_ir_version
-from onnxshift.rewrite import conv_blur_pool, cpu, lower_ir, optimize_ir
+from onnxshift.rewrite import cpu, lower_ir, optimize_ir
 from onnxshift.rewrite.graph import weight_bytes
+from onnxshift.rewrite.lowering.blur_pool import split_convolutions
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FIRST_WITH_DEFORM_CONV = (1, 25)
@@ -46,10 +54,12 @@ def session_model(
     provider, saved = first_provider(providers, options), options.optimized_model_filepath
     # Supplied weights fit only the file's own external data, and a data folder would hide our own files.
     must_stay = supplied or (data_folder and weight_bytes(model) > SINGLE_FILE_BYTES)
-    changed = not must_stay and _rewrite(model, provider, shared, will_be_saved=bool(saved))
+    tune = tune and provider == _CPU and not saved and not shared and may_tune(options, model)
+    keeps_reorders = provider == _CPU and uses_blocked_layout(options) and not tune
+    changed = not must_stay and _rewrite(model, provider, shared, keeps_reorders, will_be_saved=bool(saved))
     with contextlib.ExitStack() as files:
         untuned = model
-        if changed and tune and provider == _CPU and not saved and not shared and may_tune(options):
+        if changed and tune:
             model = cpu.specialize(model, files)
         if needs_library := any(node.domain.startswith(opset.DOMAIN) for node in model.graph.all_nodes()):
             register(options)
@@ -67,13 +77,14 @@ def session_model(
         _make_portable(Path(saved), options)
 
 
-def _rewrite(model: ir.Model, provider: str, shared: list[str], will_be_saved: bool) -> bool:
+def _rewrite(
+    model: ir.Model, provider: str, shared: list[str], keeps_reorders: bool, will_be_saved: bool
+) -> bool:
     """Returns False where the original is as good. The options replace the initializers in `shared`."""
     on_cpu = provider == _CPU
     has_kernels = on_cpu or (provider == _CUDA and build_info()["cuda"] is not None)
     if not has_kernels and all(n.domain == "" and n.op_type != "DeformConv" for n in model.graph.all_nodes()):
         return False
-    keeps_reorders = on_cpu and (will_be_saved or bool(shared))
     with _overridable(model, shared):
         report = optimize_ir(model, fuse_blocked=not keeps_reorders, fuse_convs=on_cpu)
         if not report.fused and not has_our_nodes(model):
@@ -84,7 +95,7 @@ def _rewrite(model: ir.Model, provider: str, shared: list[str], will_be_saved: b
             lower_ir(model, deform_conv=provider == _CUDA and version >= _FIRST_WITH_DEFORM_CONV)
             return True
     if not on_cpu:
-        conv_blur_pool.split(model)
+        split_convolutions(model)
     if will_be_saved:
         opset.embed(model)  # Raises the opset now, before the runtime adds nodes of its own.
     else:

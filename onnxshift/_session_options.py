@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state
 
@@ -20,10 +21,20 @@ def config_entry(options: onnxruntime.SessionOptions, key: str) -> str | None:
     return None
 
 
-def may_tune(options: onnxruntime.SessionOptions) -> bool:
-    """Tuning runs all of the runtime's own optimizers, so the caller must not have turned any off."""
-    everything = options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    return everything and not config_entry(options, "optimization.disable_specified_optimizers")
+def uses_blocked_layout(options: onnxruntime.SessionOptions) -> bool:
+    return options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+
+
+def may_tune(options: onnxruntime.SessionOptions, model: ir.Model) -> bool:
+    """Tuning runs the runtime's optimizers at their defaults.
+
+    So the caller must not have turned any off. A quantized graph depends on more settings still.
+    """
+    return (
+        uses_blocked_layout(options)
+        and not config_entry(options, "optimization.disable_specified_optimizers")
+        and all(node.op_type != "DequantizeLinear" for node in model.graph.all_nodes())
+    )
 
 
 def first_provider(providers: Sequence[Any], options: onnxruntime.SessionOptions) -> str:

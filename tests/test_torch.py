@@ -104,6 +104,22 @@ def test_a_size_that_the_model_fixes_stays_static():
     assert dims(model.graph.input[0]) == [1, 4, 6, "width"]
 
 
+def test_filters_that_are_inputs_keep_their_shape():
+    class Functional(nn.Module):
+        def forward(self, x, offset, weight):
+            return torchvision.ops.deform_conv2d(x, offset, weight, padding=1)
+
+    def inputs(batch, *size):
+        shapes = {"x": (batch, 4, *size), "offset": (batch, 36, *size), "weight": (6, 2, 3, 3)}
+        return {name: torch.randn(shape) for name, shape in shapes.items()}
+
+    model = onnxshift.torch.export(Functional(), tuple(inputs(1, 8, 8).values()))
+    assert dims(model.graph.input[2]) == [6, 2, 3, 3]
+    other = inputs(3, 7, 9)
+    got = run(model, {name: tensor.numpy() for name, tensor in other.items()})
+    assert relative_error(got, Functional()(**other).numpy()) < 1e-5
+
+
 def test_export_points_the_legacy_exporter_to_register():
     with pytest.raises(onnxshift.OnnxShiftError, match="register"):
         onnxshift.torch.export(nn.ReLU(), torch.zeros(2), dynamo=False)

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxshift.opset import DOMAIN
 from onnxshift.rewrite.constants import constant, is_absent
 from onnxshift.rewrite.fold import ACTIVATIONS, AFFINE_OPS, Affine, read_activation
 from onnxshift.rewrite.graph import (
-    add_constant,
     attribute,
     input_at,
     is_op,
@@ -90,33 +88,3 @@ def _rewrite(blur: ir.Node, report: Report) -> None:
     for index in (2, 1, 0):
         set_input(blur, index, input_at(found.conv, index))
     report.fuse(blur, "Conv", *(node.op_type for node in found.between), first=True)
-
-
-def split(model: ir.Model) -> None:
-    """Turns each ConvBlurPool back into a standard Conv, its activation and a BlurPool."""
-    rewrite_each(model, Report(), _split, "ConvBlurPool", domain=DOMAIN)
-
-
-def _split(node: ir.Node, _: Report) -> None:
-    x, weight, bias = (input_at(node, index) for index in range(3))
-    pads = attribute(node, "conv_pads", [1] * 4)
-    steps = [ir.node("Conv", [x, weight, *([] if is_absent(bias) else [bias])], {"pads": pads})]
-    activation = attribute(node, "activation", "none")
-    alpha, beta = (attribute(node, name, 0.0) for name in ("alpha", "beta"))
-    if activation == "relu":
-        steps.append(ir.node("Relu", steps[0].outputs))
-    elif activation == "leaky_relu":
-        steps.append(ir.node("LeakyRelu", steps[0].outputs, {"alpha": alpha}))
-    elif activation == "clip":
-        dtype = (node.outputs[0].dtype or ir.DataType.FLOAT).numpy()
-        bounds = [add_constant(node, "bound", np.array(bound, dtype)) for bound in (alpha, beta)]
-        steps.append(ir.node("Clip", [*steps[0].outputs, *bounds]))
-    for step in steps:
-        step.outputs[0].name = f"{node.outputs[0].name}/{step.op_type}"
-        step.outputs[0].type = node.outputs[0].type
-    node.prepend(steps)
-    node.op_type = "BlurPool"
-    for name in ("conv_pads", "activation", "alpha", "beta"):
-        node.attributes.pop(name, None)
-    for index, value in enumerate((steps[-1].outputs[0], None, None)):
-        set_input(node, index, value)

@@ -114,6 +114,17 @@ def replace_node(
     return node
 
 
+def append_node(node: ir.Node, op_type: str, attributes: Mapping[str, Any], domain: str = "") -> ir.Value:
+    """Puts a new node between `node` and its readers. Its output takes over the old one's name and shape."""
+    old = node.outputs[0]
+    new = ir.Value(name=old.name, shape=old.shape, type=old.type)
+    old.name = f"{old.name}/onnxshift/before_{op_type}"
+    node.append(added := ir.node(op_type, [None], attributes, domain=domain, outputs=[new]))
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    added.replace_input_with(0, old)
+    return new
+
+
 def replace_value(old: ir.Value, new: ir.Value) -> None:
     """Gives `new` the name, type and readers of `old`, and removes all that only `old` needed."""
     new.name, new.shape, new.type, new.doc_string = old.name, old.shape, old.type or new.type, old.doc_string

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxshift.opset import DOMAIN
 from onnxshift.rewrite.graph import (
+    append_node,
     attribute,
     is_op,
     replace_value,
@@ -49,9 +50,12 @@ def insert_transpose(before: ir.Node, x: ir.Value, rank: int) -> ir.Value:
     """Returns `x` with its channels first."""
     if (last := x.producer()) is not None and is_transpose(last, rank, True):
         return last.inputs[0] or x
-    node = _transpose(x, rank, f"{before.outputs[0].name}/channels_first")
-    before.prepend(node)
-    return node.outputs[0]
+    order = _order(rank, False)
+    y = ir.Value(
+        name=f"{before.outputs[0].name}/channels_first", shape=_permuted(x.shape, order), type=x.type
+    )
+    before.prepend(ir.node("Transpose", [x], {"perm": order}, outputs=[y]))
+    return y
 
 
 def _rewrite(blur: ir.Node, report: Report) -> None:
@@ -79,19 +83,9 @@ def _rewrite(blur: ir.Node, report: Report) -> None:
         replace_value(after.outputs[0], y)
         report.fuse(blur, "Transpose", "Transpose")
         return
-    restore = _transpose(None, rank, y.name)
-    blur.append(restore)
-    restore.outputs[0].shape, restore.outputs[0].type = y.shape, y.type
-    y.replace_all_uses_with(restore.outputs[0], replace_graph_outputs=True)
-    restore.replace_input_with(0, y)
-    y.name, y.shape = f"{y.name}/channels_last", _permuted(y.shape, _order(rank, True))
+    append_node(blur, "Transpose", {"perm": _order(rank, False)})
+    y.shape = _permuted(y.shape, _order(rank, True))
     report.fuse(blur)
-
-
-def _transpose(x: ir.Value | None, rank: int, name: str | None) -> ir.Node:
-    order = _order(rank, False)
-    output = ir.Value(name=name, shape=_permuted(x.shape, order), type=x.type) if x else ir.Value(name=name)
-    return ir.node("Transpose", [x], {"perm": order}, outputs=[output])
 
 
 def _order(rank: int, to_last: bool) -> list[int]:

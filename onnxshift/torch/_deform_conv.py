@@ -23,6 +23,17 @@ def register() -> None:
     torch.onnx.register_custom_op_symbolic("torchvision::deform_conv2d", _symbolic, _OLDEST_OPSET)
 
 
+class StaticFilters(torch.overrides.TorchFunctionMode):
+    """While tracing, fixes the shape of filters that are inputs: the groups, which are attributes, follow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.torchvision.deform_conv2d:
+            for size in args[1].shape:
+                int(size)
+            args = (*args[:5], *map(int, args[5:-1]), args[-1])
+        return func(*args, **(kwargs or {}))
+
+
 def _node(*arguments: Any) -> tuple[list, dict]:
     """Turns torchvision's arguments into our inputs and attributes."""
     x, weight, offset, mask, bias, *options = arguments

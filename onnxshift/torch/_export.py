@@ -12,7 +12,7 @@ from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import save_model, to_proto
 from onnxshift.rewrite import optimize_ir
-from onnxshift.torch._deform_conv import translation_table
+from onnxshift.torch._deform_conv import StaticFilters, translation_table
 
 _AXES = {3: ["length"], 4: ["height", "width"], 5: ["depth", "height", "width"]}
 
@@ -45,7 +45,8 @@ def export(
 
     modes = {module: module.training for module in model.modules()}
     try:
-        program = torch.onnx.export(model.eval(), args, custom_translation_table=table, **options)
+        with StaticFilters():
+            program = torch.onnx.export(model.eval(), args, custom_translation_table=table, **options)
     finally:
         for module, training in modes.items():
             module.training = training

@@ -14,9 +14,7 @@ def specialize(model: ir.Model, files: ExitStack) -> ir.Model:
 
     It may keep its weights in temporary files, which last until `files` closes.
     """
-    has_float_conv = any(is_op(n, "Conv") and n.outputs[0].dtype == ir.DataType.FLOAT for n in model.graph)
-    # How the runtime optimizes a quantized graph depends on settings that only the caller's options hold.
-    if not has_float_conv or any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes()):
+    if not any(is_op(node, "Conv") and node.outputs[0].dtype == ir.DataType.FLOAT for node in model.graph):
         return model
     fields.merge(model)
     fix_names(model)

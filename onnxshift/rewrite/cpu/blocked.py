@@ -6,7 +6,6 @@ activations after it stay in that layout.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +15,7 @@ from onnxshift.rewrite.constants import constant, is_absent, static_dim
 from onnxshift.rewrite.cpu.runtime import BLOCKED_DOMAIN
 from onnxshift.rewrite.graph import (
     add_constant,
+    append_node,
     attribute,
     input_at,
     is_op,
@@ -35,7 +35,7 @@ def mark_outputs(model: ir.Model) -> None:
     for node in _candidates(model):
         output = node.outputs[0]
         if output.dtype == ir.DataType.FLOAT and output.uses():
-            _append(node, "MaxPool", {"kernel_shape": [1, 1]}, domain="")
+            append_node(node, "MaxPool", {"kernel_shape": [1, 1]})
 
 
 def remove_marks(model: ir.Model) -> None:
@@ -44,10 +44,8 @@ def remove_marks(model: ir.Model) -> None:
         if node.domain in ("", BLOCKED_DOMAIN) and node.op_type == "MaxPool" and _is_identity_pool(node):
             _bypass(node.outputs[0], node.inputs[0])
     for node in [node for node in model.graph if _is_reorder(node, "ReorderOutput")]:
-        if _is_reorder(
-            before := producer(node.inputs[0], "ReorderInput", domain=BLOCKED_DOMAIN), "ReorderInput"
-        ):
-            assert before is not None
+        before = producer(node.inputs[0], "ReorderInput", domain=BLOCKED_DOMAIN)
+        if before is not None and _is_reorder(before, "ReorderInput"):
             _bypass(node.outputs[0], before.inputs[0])
 
 
@@ -59,7 +57,7 @@ def remove_reorders(model: ir.Model, block: int) -> None:
         if channels is None:
             continue
         blocked = node.outputs[0]
-        plain = _append(node, "ReorderOutput", {"channels": channels}, domain=BLOCKED_DOMAIN)
+        plain = append_node(node, "ReorderOutput", {"channels": channels}, domain=BLOCKED_DOMAIN)
         blocked.shape = None  # The channels may be padded.
         for reader in [reader for reader in plain.consumers() if _is_reorder(reader, "ReorderInput")]:
             _bypass(reader.outputs[0], blocked)
@@ -127,12 +125,8 @@ def _candidates(model: ir.Model) -> list[ir.Node]:
     ]
 
 
-def _is_reorder(node: ir.Node | None, op_type: str) -> bool:
-    return (
-        node is not None
-        and is_op(node, op_type, domain=BLOCKED_DOMAIN)
-        and not attribute(node, "channels_last")
-    )
+def _is_reorder(node: ir.Node, op_type: str) -> bool:
+    return is_op(node, op_type, domain=BLOCKED_DOMAIN) and not attribute(node, "channels_last")
 
 
 def _is_identity_pool(node: ir.Node) -> bool:
@@ -146,24 +140,6 @@ def _blocked_source(value: ir.Value | None) -> tuple[ir.Value | None, int]:
     if reorder is None or not _is_reorder(reorder, "ReorderOutput"):
         return None, 0
     return reorder.inputs[0], attribute(reorder, "channels")
-
-
-def _append(node: ir.Node, op_type: str, attributes: dict[str, Any], domain: str) -> ir.Value:
-    """Puts a new node between `node` and its readers. The new output takes over the old one's name."""
-    old = node.outputs[0]
-    assert node.graph is not None
-    added = ir.node(
-        op_type,
-        [None],
-        attributes,
-        domain=domain,
-        outputs=[ir.val(str(old.name), shape=old.shape, type=old.type)],
-    )
-    old.name = f"{old.name}/onnxshift/before_{op_type}"
-    old.replace_all_uses_with(added.outputs[0], replace_graph_outputs=True)
-    added.replace_input_with(0, old)
-    node.graph.insert_after(node, added)
-    return added.outputs[0]
 
 
 def _bypass(old: ir.Value, new: ir.Value | None) -> None:

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxshift.opset._nodes import written
 from onnxshift.opset._shapes import static_shape
 from onnxshift.reference._blur_pool import border_index
-from onnxshift.reference._op import Shape
+from onnxshift.reference._op import DOMAIN, Shape
 from onnxshift.rewrite.constants import constant
+from onnxshift.rewrite.graph import is_op, replace_node
 from onnxshift.rewrite.lowering.emitter import Emitter, Operand
 
 _CONVOLVED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_BLUR = ("kernel_shape", "taps", "strides", "pads", "auto_pad", "border")
 _END = 2**31 - 1
 
 
@@ -34,8 +37,23 @@ def blur_pool(out: Emitter) -> ir.Value | None:
 def conv_blur_pool(out: Emitter) -> ir.Value | None:
     if out.dtype not in _CONVOLVED:
         return None
-    y = out.activate(out.op("Conv", *out.inputs, kernel_shape=[3, 3], pads=out.spec.conv_pads))
-    return _blur(out, y, out.shape(1, 4)[0], out.spec.convolved_sizes(out.shape(0, 4)[2:]), None, None)
+    channels, sizes = out.shape(1, 4)[0], out.spec.convolved_sizes(out.shape(0, 4)[2:])
+    return _blur(out, _convolve(out), channels, sizes, None, None)
+
+
+def split_convolutions(model: ir.Model) -> None:
+    """Turns each ConvBlurPool into a standard Conv, its activation and our BlurPool."""
+    for node in [node for node in model.graph.all_nodes() if is_op(node, "ConvBlurPool", domain=DOMAIN)]:
+        out = Emitter(node, can_wrap=False)
+        y = _convolve(out)
+        y.type = node.outputs[0].type
+        replace_node(
+            node, "BlurPool", [y], {name: v for name, v in written(out.spec).items() if name in _BLUR}
+        )
+
+
+def _convolve(out: Emitter) -> ir.Value:
+    return out.activate(out.op("Conv", *out.inputs, kernel_shape=[3, 3], pads=out.spec.conv_pads))
 
 
 def _blur(
