@@ -68,11 +68,13 @@ def _is_refused(add: Callable[..., None], *arguments: Any) -> bool:
 def _copy(options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
     """Only a session copies options. This one is never initialized, so it optimizes and saves nothing."""
     empty = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 13]> g (float x) => (float x) {}')
-    profiles, options.enable_profiling = options.enable_profiling, False  # It would leave a file.
+    if profiles := options.enable_profiling:  # It would leave a file.
+        options.enable_profiling = False
     try:
         session = onnxruntime_pybind11_state.InferenceSession(
             options, empty.SerializeToString(), False, False
         )
     finally:
-        options.enable_profiling = profiles
+        if profiles:  # Threads may share the options, so only the one that turned it off writes it.
+            options.enable_profiling = True
     return session.session_options
