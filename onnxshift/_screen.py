@@ -29,8 +29,12 @@ def may_hold_ours(source: str | bytes) -> bool:
             return True
         if "DeformConv" in op_types or ("Conv" in op_types and op_types & _GATHERS):
             return True
+        tensors = [tensor for graph in graphs for tensor in graph.initializer]
+        constants = [attribute.t for node in nodes for attribute in node.attribute]
+        if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors + constants):
+            return True  # `load_model` checks where the data lies.
         names = {node.input[1] for node in nodes if node.op_type == "Conv"}
-        weights = [tensor for graph in graphs for tensor in graph.initializer if tensor.name in names]
+        weights = [tensor for tensor in tensors if tensor.name in names]
         return bool(names - {tensor.name for tensor in weights}) or any(map(_may_blur, weights))
     except (OSError, DecodeError, IndexError, ValueError, TypeError):
         return True
@@ -48,8 +52,6 @@ def _may_blur(weight: onnx.TensorProto) -> bool:
     """A blur's channels are multiples of one another. Those of a learned depthwise layer are far from it."""
     if weight.dims[1] != 1 or math.prod(weight.dims[2:]) == 1:
         return False
-    if weight.data_location == onnx.TensorProto.EXTERNAL:
-        return True
     rows = onnx.numpy_helper.to_array(weight).reshape(weight.dims[0], -1).astype(np.float64)
     with np.errstate(all="ignore"):
         largest = rows[np.abs(rows).sum(axis=1).argmax()]

@@ -13,6 +13,7 @@ import onnxruntime
 from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import load_model, runnable, save_model
+from onnxshift._files.load import OutsideFolderError
 from onnxshift._files.save import SINGLE_FILE_BYTES
 from onnxshift._library import build_info, register
 from onnxshift._session_options import (
@@ -41,6 +42,8 @@ def session_model(
     data_folder = config_entry(options, DATA_FOLDER)
     try:
         model = load_model(source, data_folder)
+    except OutsideFolderError:  # Older runtimes would read it.
+        raise
     except OnnxShiftError as refusal:
         # The runtime also takes .ort files, and weights that only the options hold.
         register(options)

@@ -220,3 +220,15 @@ def test_cuda_runs_conv_blur_pool_as_conv_and_blur(loaded_on_cuda, activation):
     assert our_ops(loaded) == ["BlurPool"]
     feeds = models.example_inputs(model)
     assert relative_error(stock(loaded).run(None, feeds), stock(model).run(None, feeds)) < 1e-5
+
+
+@pytest.mark.parametrize("body", ["y = Conv<group=4>(x, w)", "y = Add(x, w)"])
+def test_data_outside_the_folder_is_never_read(body, tmp_path):
+    model = build(body, w=noise(4, 1, 3, 3))
+    (tmp_path / "secret").write_bytes(model.graph.initializer[0].raw_data)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "../secret")
+    model.graph.initializer[0].ClearField("raw_data")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(onnxshift.OnnxShiftError, match="outside the model's folder"):
+        onnxshift.InferenceSession(tmp_path / "model" / "model.onnx")

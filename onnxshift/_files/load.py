@@ -36,6 +36,10 @@ _OTHER_FORMATS = (
 )
 
 
+class OutsideFolderError(OnnxShiftError):
+    """A model asks for a file that it may not read."""
+
+
 def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None = None) -> ir.Model:
     """Returns a model that shares nothing with `source`.
 
@@ -54,7 +58,7 @@ def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None =
         _densify_initializers(proto)
         return ir.serde.deserialize_model(proto)
     except OnnxShiftError as error:
-        raise OnnxShiftError(f"{name} {error}") from None
+        raise type(error)(f"{name} {error}") from None
     except OSError as error:
         raise OnnxShiftError(f"cannot read {name}: {error.strerror}") from None
     except (ir.serde.SerdeError, ValueError, IndexError) as error:
@@ -133,12 +137,12 @@ def _find_data_file(location: str, homes: list[Path]) -> tuple[Path, int]:
     if not homes:
         raise OnnxShiftError(f"{needs} cannot be found without a folder: pass the model's path")
     if Path(location).is_absolute() or os.path.normpath(location).split("/")[0] == "..":
-        raise OnnxShiftError(f"{needs} is outside the model's folder")
+        raise OutsideFolderError(f"{needs} is outside the model's folder")
     # A lone link to a model finds the data beside its target.
     folder = next((home for home in homes[:2] if os.path.lexists(home / location)), homes[0])
     path = Path(os.path.realpath(folder / location))
     if not any(map(path.is_relative_to, homes)):
-        raise OnnxShiftError(f"{needs} links outside the model's folder: copy it there with `cp -L`")
+        raise OutsideFolderError(f"{needs} links outside the model's folder: copy it there with `cp -L`")
     if not path.is_file():
         raise OnnxShiftError(f"{needs} is missing: put it beside the model")
     try:

@@ -22,6 +22,8 @@ from onnxshift.opset._nodes import (
 from onnxshift.reference._op import DOMAIN, Shape
 
 _MAX_SHAPE_OPERAND = 64
+# A turn may settle only one layer. Stopping keeps the time linear, and only leaves some sizes unknown.
+_MAX_TURNS = 32
 
 
 def infer_shapes(model: ir.Model) -> None:
@@ -33,7 +35,9 @@ def infer_shapes(model: ir.Model) -> None:
     with _as_the_runtime_reads(model.graph):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
         # Only the whole pass sees through subgraphs and computed shapes, so the two take turns.
-        while _sweep(model):
+        for _ in range(_MAX_TURNS):
+            if not _sweep(model):
+                break
             ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 

@@ -44,6 +44,8 @@ def conv_blur_pool(out: Emitter) -> ir.Value | None:
 def split_convolutions(model: ir.Model) -> None:
     """Turns each ConvBlurPool into a standard Conv, its activation and our BlurPool."""
     for node in [node for node in model.graph.all_nodes() if is_op(node, "ConvBlurPool", domain=DOMAIN)]:
+        if node.outputs[0].dtype == ir.DataType.DOUBLE:  # If CUDA fails to start, the CPU has no such Conv.
+            continue
         out = Emitter(node, can_wrap=False)
         y = _convolve(out)
         y.type = node.outputs[0].type
