@@ -73,7 +73,10 @@ class Convolution {
     // cores.
     const bool cuts_finely = problem_.group >= spans || wanted_tasks() >= kFewestTiles;
     const int64_t most_parts = std::min(spans, problem_.filters / (cuts_finely ? 64 : 128));
-    const int64_t wanted_parts = ceil_div(wanted_tasks(), images * tiles);
+    int64_t wanted_parts = ceil_div(wanted_tasks(), images * tiles);
+    // A few channels at a time keep the image rows that neighbouring tiles share in cache.
+    if (plan_.method == Method::kDepthwise)
+      wanted_parts = std::max(wanted_parts, std::min<int64_t>(problem_.filters / 128, 64));
     const int64_t parts = std::max<int64_t>(std::min(most_parts, wanted_parts), 1);
 
     parallel_for(runtime_, images * tiles * parts, [&](int64_t index, Scratch& scratch) {
