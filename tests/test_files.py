@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from onnxshift import OnnxShiftError
+from onnxshift import OnnxShiftError, models
 from onnxshift._files import load_model, runnable, save, save_model, staged_model, to_proto
 
 X = np.random.default_rng(0).standard_normal((2, 40)).astype(np.float32)
@@ -340,3 +340,12 @@ def test_a_model_over_2_gb(tmp_path):
         assert y.tolist() == [7, 5]
     finally:
         data_file.unlink()
+
+
+def test_a_tensor_with_too_little_data_names_the_file(tmp_path):
+    model = models.blur_pool((1, 4, 8, 8))
+    tensor = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    tensor.raw_data = tensor.raw_data[:-4]
+    (tmp_path / "short.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(OnnxShiftError, match=r"short\.onnx is damaged: .* has less data"):
+        load_model(tmp_path / "short.onnx")

@@ -55,6 +55,7 @@ def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None =
             _check_external_data(proto, [] if data_folder is None else [Path(data_folder).resolve()])
         else:
             _check_external_data(proto, _homes(Path(path)))
+        _check_inline_data(proto)
         _densify_initializers(proto)
         return ir.serde.deserialize_model(proto)
     except OnnxShiftError as error:
@@ -111,6 +112,12 @@ def _homes(model_path: Path) -> list[Path]:
         if above.match("*--*/snapshots"):
             homes += above.parent / "blobs", above.parent.parent / "blobs"
     return homes
+
+
+def _check_inline_data(model: onnx.ModelProto) -> None:
+    for tensor in tensors.all_tensors(model):
+        if tensor.HasField("raw_data") and len(tensor.raw_data) < tensors.byte_size(tensor):
+            raise OnnxShiftError(f"is damaged: {tensor.name!r} has less data than its shape needs")
 
 
 def _check_external_data(model: onnx.ModelProto, homes: list[Path]) -> None:
