@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
-from onnx_ir.passes.common import NameFixPass
 
 import onnxshift
 from onnxshift import opset
@@ -14,6 +13,7 @@ from onnxshift._errors import OnnxShiftError
 from onnxshift._files import ModelSource, load_model, runnable
 from onnxshift._measure.runtime import open_session, quiet_options, runtime_errors
 from onnxshift.analysis._images import Preprocessing
+from onnxshift.opset._nodes import fix_names
 from onnxshift.rewrite import optimize_ir
 from onnxshift.rewrite.constants import static_dim
 
@@ -100,7 +100,7 @@ class Network:
         nodes = {value: ir.node("Shape", [value]) for value in values}
         graph = self.model.graph
         graph.extend(nodes.values())
-        NameFixPass()(self.model)
+        fix_names(self.model)
         try:
             probe = Probe(self, [node.outputs[0] for node in nodes.values()], is_run_once=True)
             shapes = probe(np.zeros((*self.size, 3)))

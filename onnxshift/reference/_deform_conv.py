@@ -18,7 +18,7 @@ from onnxshift.reference._op import (
     product,
 )
 
-_MAX_PIXELS = 2**31 - 1
+MAX_PIXELS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class DeformConv(ActivatedOp):
     def output_shape(self, *shapes: Any) -> Shape:
         x, w, offset, bias, mask = shapes
         batch, channels, sizes = self.split_image(x, self.rank, self.channels_last)
-        if math.prod((size or 1) + 4 for size in sizes) > _MAX_PIXELS:
+        if math.prod((size or 1) + 4 for size in sizes) > MAX_PIXELS:
             raise self.error("X", "of under 2^31 pixels an image, with 4 more on each axis", x)
         for name in ("group", "offset_group"):
             if (channels or 0) % getattr(self, name):

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
 
 from onnxshift import opset
 from onnxshift._errors import OnnxShiftError
 from onnxshift._files import ModelSource, load_model, to_proto
+from onnxshift.opset._nodes import fix_names
 from onnxshift.rewrite.constants import constant, static_dim
 from onnxshift.rewrite.filters import factor
 from onnxshift.rewrite.graph import (
@@ -69,7 +69,7 @@ def antialias_with_report(
             report.decline(node, str(refusal))
     if not report.fused:
         return load_model(source), report
-    NameFixPass()(model)
+    fix_names(model)
     model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
     opset.embed(model)
     return model, report

@@ -5,11 +5,10 @@ import math
 import onnx_ir as ir
 
 from onnxshift.opset._nodes import dtype_of
+from onnxshift.reference._deform_conv import MAX_PIXELS
 from onnxshift.rewrite.constants import static_dim, without_zeros
 from onnxshift.rewrite.graph import attribute, input_at, replace_node, require_supported, rewrite_each
 from onnxshift.rewrite.report import Declined, Report
-
-_MAX_PIXELS = 2**31 - 1
 
 
 def apply(model: ir.Model, report: Report) -> None:
@@ -31,7 +30,7 @@ def _rewrite(node: ir.Node, report: Report) -> None:
     require_supported(dtype, kernel or (), strides + dilations + pads, x)
     if min(pads) < 0:
         raise Declined("a pad is negative")
-    if math.prod((static_dim(x, 2 + axis) or 1) + 4 for axis in range(rank)) > _MAX_PIXELS:
+    if math.prod((static_dim(x, 2 + axis) or 1) + 4 for axis in range(rank)) > MAX_PIXELS:
         raise Declined("an image has 2^31 pixels or more")
 
     bias = without_zeros(bias, static_dim(weight, 0))
