@@ -23,6 +23,7 @@ set(ONNXSHIFT_ISAS "${default_isas}" CACHE STRING
 add_library(onnxshift_problems OBJECT
   core/attributes.cc
   core/scratch.cc
+  core/weight_cache.cc
   blur_pool/problem.cc
   conv/problem.cc
   deform_conv/problem.cc
@@ -37,6 +38,7 @@ set(kernel_sources
   blur_pool/bands.cc
   blur_pool/strips.cc
   conv/cpu.cc
+  conv/direct.cc
   conv/winograd.cc
   deform_conv/cpu.cc
   deform_conv/image.cc

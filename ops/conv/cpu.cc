@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "blur_pool/cpu.h"
+#include "conv/direct.h"
 #include "simd/tile.h"
 
 ONNXSHIFT_TARGET_BEGIN
@@ -37,14 +38,18 @@ void for_each_piece(int64_t batch, const Layout& plain, float* blocked, Runtime&
       });
 }
 
-float* copy_to_vectors(const void* tensor, int64_t batch, const Layout& layout, Scratch& scratch,
+float* copy_to_vectors(const void* tensor, int64_t batch, const Layout& layout, float* blocked,
                        Runtime& runtime) {
-  float* blocked = take_images(scratch, batch, in_vectors(layout));
   for_each_piece(batch, layout, blocked, runtime, [&](const Region& region, const Tile<float>& tile) {
     if (region.channels < L) std::fill_n(tile.data, region.pixels * L, 0.0f);
     read_tile(tensor, DType::kFloat32, layout, region, tile);
   });
   return blocked;
+}
+
+float* copy_to_vectors(const void* tensor, int64_t batch, const Layout& layout, Scratch& scratch,
+                       Runtime& runtime) {
+  return copy_to_vectors(tensor, batch, layout, take_images(scratch, batch, in_vectors(layout)), runtime);
 }
 
 void copy_from_vectors(float* blocked, void* tensor, int64_t batch, const Layout& layout, Runtime& runtime) {
@@ -53,40 +58,69 @@ void copy_from_vectors(float* blocked, void* tensor, int64_t batch, const Layout
   });
 }
 
-}  // namespace
-
-bool Conv3x3Runner::run_winograd(DeformProblem problem, const float* addend, float* y, Runtime& runtime) {
-  const auto winograd =
-      winograd_.get(problem.constant_weights, [&] { return std::make_shared<Winograd>(problem, runtime); });
-  Scratch scratch(runtime);
-  if (!holds_vectors(problem.x_layout)) {
-    problem.x = copy_to_vectors(problem.x, problem.batch, problem.x_layout, scratch, runtime);
-    problem.x_layout = in_vectors(problem.x_layout);
-  }
-  const Layout layout = problem.y_layout;
-  if (holds_vectors(layout)) return winograd->run(problem, addend, y, runtime);
-  problem.y_layout = in_vectors(layout);
-  float* blocked = addend ? copy_to_vectors(addend, problem.batch, layout, scratch, runtime)
-                          : take_images(scratch, problem.batch, problem.y_layout);
-  if (!winograd->run(problem, addend ? blocked : nullptr, blocked, runtime)) return false;
-  copy_from_vectors(blocked, y, problem.batch, layout, runtime);
-  return true;
+const float* bias_in_vectors(const DeformProblem& problem, Scratch& scratch) {
+  if (problem.bias && problem.filters % L == 0) return static_cast<const float*>(problem.bias);
+  float* bias = scratch.take<float>(round_up(problem.filters, L));
+  std::fill_n(bias, round_up(problem.filters, L), 0.0f);
+  if (problem.bias) std::copy_n(static_cast<const float*>(problem.bias), problem.filters, bias);
+  return bias;
 }
 
-void Conv3x3Runner::run(const DeformProblem& problem, const float* addend, void* y, Runtime& runtime) {
-  float* const output = static_cast<float*>(y);
-  if (Winograd::pays(problem) && run_winograd(problem, addend, output, runtime)) return;
-  if (!addend) return direct_.run(problem, y, runtime);
-  DeformProblem linear = problem;
-  linear.activation = {};
-  direct_.run(linear, y, runtime);
-  const int64_t count = problem.batch * problem.y_layout.channels * problem.y_layout.pixels;
-  parallel_ranges(runtime, count, kTaskElements, [&](int64_t begin, int64_t end, Scratch&) {
-    for (int64_t i = begin; i < end; i += L) {
-      const Vec<float> sum = load_up_to(output + i, end - i) + load_up_to(addend + i, end - i);
-      store_up_to(output + i, activate(sum, problem.activation), end - i);
-    }
+}  // namespace
+
+bool Conv3x3Runner::run_winograd(Convolution3x3 conv, Runtime& runtime) {
+  const auto winograd =
+      winograd_.get(conv.filters.source(), [&] { return std::make_shared<Winograd>(conv.filters, runtime); });
+  if (!winograd->suits_filters()) return false;
+  Scratch scratch(runtime);
+  if (!holds_vectors(conv.x_layout)) {
+    conv.x = copy_to_vectors(conv.x, conv.batch, conv.x_layout, scratch, runtime);
+    conv.x_layout = in_vectors(conv.x_layout);
+  }
+  return winograd->run(conv, runtime);
+}
+
+void Conv3x3Runner::run_directly(Convolution3x3 conv, Runtime& runtime) {
+  const Layout layout = conv.filters.layout();
+  if (holds_vectors(layout)) return convolve_directly(conv, runtime);
+  const auto packed = filters_in_vectors_.get(conv.filters.source(), [&] {
+    auto copy = std::make_shared<AlignedArray<float>>(in_vectors(layout).channels * layout.pixels);
+    copy_to_vectors(conv.filters.data, 1, layout, copy->data(), runtime);
+    return copy;
   });
+  conv.filters.data = packed->data();
+  conv.filters.block = L;
+  convolve_directly(conv, runtime);
+}
+
+void Conv3x3Runner::run(const DeformProblem& problem, const float* addend, float* y, Runtime& runtime) {
+  if (problem.batch == 0) return;
+  Scratch scratch(runtime);
+  const Layout &from = problem.x_layout, &to = problem.y_layout;
+  const Filters filters{static_cast<const float*>(problem.weights),
+                        problem.filters,
+                        problem.channels,
+                        blocked_filters_ ? to.block : 1,
+                        blocked_filters_ ? from.block : 1,
+                        problem.constant_weights};
+  Convolution3x3 conv{problem.batch,
+                      problem.axes[1],
+                      problem.axes[2],
+                      from,
+                      to,
+                      static_cast<const float*>(problem.x),
+                      filters,
+                      bias_in_vectors(problem, scratch),
+                      addend,
+                      problem.activation,
+                      y};
+  if (!holds_vectors(to)) {
+    conv.y_layout = in_vectors(to);
+    conv.y = take_images(scratch, conv.batch, conv.y_layout);
+    if (addend) conv.addend = copy_to_vectors(addend, conv.batch, to, scratch, runtime);
+  }
+  if (!Winograd::pays(conv) || !run_winograd(conv, runtime)) run_directly(conv, runtime);
+  if (!holds_vectors(to)) copy_from_vectors(conv.y, y, conv.batch, to, runtime);
 }
 
 void Conv3x3Kernel::run(const Inputs& inputs, Runtime& runtime) {
@@ -94,7 +128,8 @@ void Conv3x3Kernel::run(const Inputs& inputs, Runtime& runtime) {
   require(problem.dtype == DType::kFloat32, "input 'X' must be float32");
   const Shape shape = attributes_.output_shape(inputs);
   const void* addend = optional_data(inputs[3], "addend", shape);
-  runner_.run(problem, static_cast<const float*>(addend), runtime.allocate_output(shape), runtime);
+  runner_.run(problem, static_cast<const float*>(addend), static_cast<float*>(runtime.allocate_output(shape)),
+              runtime);
 }
 
 void ConvBlurKernel::run(const Inputs& inputs, Runtime& runtime) {
@@ -104,14 +139,18 @@ void ConvBlurKernel::run(const Inputs& inputs, Runtime& runtime) {
   const Layout y_layout =
       ImageShape::of({y, conv.dtype, shape}, "Y", false).layout(false, conv.y_layout.block);
 
-  // Winograd writes vectors of channels. Blurring those first leaves a quarter as much to transpose.
-  const bool reorder = Winograd::pays(conv) && !holds_vectors(y_layout);
+  // The convolution writes vectors of channels. Blurring those first leaves a quarter as much to transpose.
+  const bool is_float32 = conv.dtype == DType::kFloat32, reorder = is_float32 && !holds_vectors(y_layout);
   if (reorder) conv.y_layout = in_vectors(conv.y_layout);
   ImageShape middle = attributes_.middle(inputs);
   middle.channels = conv.y_layout.channels;
   Scratch scratch(runtime);
   void* convolved = scratch.take_bytes(checked_product(middle.dims(false)), size_of(conv.dtype));
-  runner_.run(conv, nullptr, convolved, runtime);
+  if (is_float32) {
+    runner_.run(conv, nullptr, static_cast<float*>(convolved), runtime);
+  } else {
+    other_types_.run(conv, convolved, runtime);
+  }
 
   BlurProblem blur = attributes_.blur.geometry(middle, conv.dtype, conv.y_layout.block);
   blur.x = convolved;

@@ -7,21 +7,26 @@
 
 ONNXSHIFT_TARGET_BEGIN
 
-// Runs the convolutions of one node: by Winograd where that pays and the values allow, and else directly.
+// Runs the float32 convolutions of one node: by Winograd where that pays and the values allow, else directly.
 class Conv3x3Runner {
  public:
+  // Blocked filters have the output's block of filters and the input's block of channels: see Filters.
+  explicit Conv3x3Runner(bool blocked_filters) : blocked_filters_(blocked_filters) {}
+
   // `addend` is null, or is like `y` and is added before the activation. Where the output layout has blocks
   // of whole vectors, it may hold more channels than there are filters.
-  void run(const DeformProblem& problem, const float* addend, void* y, Runtime& runtime);
+  void run(const DeformProblem& problem, const float* addend, float* y, Runtime& runtime);
 
  private:
-  bool run_winograd(DeformProblem problem, const float* addend, float* y, Runtime& runtime);
+  bool run_winograd(Convolution3x3 conv, Runtime& runtime);
+  void run_directly(Convolution3x3 conv, Runtime& runtime);
 
+  const bool blocked_filters_;
   WeightCache<Winograd> winograd_;
-  DeformRunner direct_;
+  WeightCache<AlignedArray<float>> filters_in_vectors_;
 };
 
-// Inputs X, W, B and an addend, in float32.
+// Inputs X, blocked filters W, B and an addend, in float32.
 class Conv3x3Kernel final : public Kernel {
  public:
   explicit Conv3x3Kernel(const Attributes& attributes) : attributes_(attributes) {}
@@ -29,7 +34,7 @@ class Conv3x3Kernel final : public Kernel {
 
  private:
   Conv3x3Attributes attributes_;
-  Conv3x3Runner runner_;
+  Conv3x3Runner runner_{true};
 };
 
 class ConvBlurKernel final : public Kernel {
@@ -39,7 +44,8 @@ class ConvBlurKernel final : public Kernel {
 
  private:
   ConvBlurAttributes attributes_;
-  Conv3x3Runner runner_;
+  Conv3x3Runner runner_{false};
+  DeformRunner other_types_;  // with no offsets, it is a plain convolution
 };
 
 ONNXSHIFT_TARGET_END

@@ -11,40 +11,29 @@ namespace {
 
 using V = Vec<float>;
 constexpr int L = kLanes<float>, kStrip = kStripWidth<float>;
-constexpr int kOut = 4, kIn = 6, kPoints = kIn * kIn;
+constexpr int kOut = 2, kIn = 4, kPoints = kIn * kIn;
 
-// The polynomials are evaluated at 0, +-a, +-b and infinity. These lose far fewer bits than the usual 1
-// and 2.
-constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
-
-ONNXSHIFT_INLINE void transform_filter(const V (&g)[3], V (&to)[kIn]) {
-  constexpr float kNormA = 1 / (2 * kA2 * (kA2 - kB2)), kNormB = 1 / (2 * kB2 * (kB2 - kA2));
-  const V even_a = g[0] + kA2 * g[2], even_b = g[0] + kB2 * g[2];
-  to[0] = g[0] * (1 / (kA2 * kB2));
-  to[1] = (even_a + kA * g[1]) * kNormA;
-  to[2] = (even_a - kA * g[1]) * kNormA;
-  to[3] = (even_b + kB * g[1]) * kNormB;
-  to[4] = (even_b - kB * g[1]) * kNormB;
-  to[5] = g[2];
+// The polynomials are evaluated at 0, 1, -1 and infinity. Every factor is a power of two, so that sums of
+// small integers are exact.
+ONNXSHIFT_INLINE void transform_filter(const V (&g)[kSide], V (&to)[kIn]) {
+  const V even = 0.5f * g[0] + 0.5f * g[2], odd = 0.5f * g[1];
+  to[0] = g[0];
+  to[1] = even + odd;
+  to[2] = even - odd;
+  to[3] = g[2];
 }
 
 ONNXSHIFT_INLINE void transform_input(const V (&d)[kIn], V (&to)[kIn]) {
-  const V even_a = d[4] - kB2 * d[2], odd_a = d[3] - kB2 * d[1];
-  const V even_b = d[4] - kA2 * d[2], odd_b = d[3] - kA2 * d[1];
-  to[0] = d[4] - (kA2 + kB2) * d[2] + kA2 * kB2 * d[0];
-  to[1] = even_a + kA * odd_a;
-  to[2] = even_a - kA * odd_a;
-  to[3] = even_b + kB * odd_b;
-  to[4] = even_b - kB * odd_b;
-  to[5] = d[5] - (kA2 + kB2) * d[3] + kA2 * kB2 * d[1];
+  to[0] = d[0] - d[2];
+  to[1] = d[1] + d[2];
+  to[2] = d[2] - d[1];
+  to[3] = d[3] - d[1];
 }
 
+// Only m[0] holds d[0], and only m[3] holds d[3].
 ONNXSHIFT_INLINE void transform_output(const V (&m)[kIn], V (&to)[kOut]) {
-  const V even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-  to[0] = m[0] + even_a + even_b;
-  to[1] = kA * odd_a + kB * odd_b;
-  to[2] = kA2 * even_a + kB2 * even_b;
-  to[3] = m[5] + kA2 * kA * odd_a + kB2 * kB * odd_b;
+  to[0] = m[0] + (m[1] + m[2]);
+  to[1] = m[3] + (m[1] - m[2]);
 }
 
 // Applies a transform of `From` values into `To` down the columns of a square, and then along its rows.
@@ -64,35 +53,72 @@ ONNXSHIFT_INLINE void transform_square(Read&& read, Write&& write) {
   });
 }
 
-int64_t tiles_in_image(const DeformProblem& problem) {
-  return ceil_div(problem.axes[1].output, kOut) * ceil_div(problem.axes[2].output, kOut);
+int64_t tiles_in_image(const Convolution3x3& conv) {
+  return ceil_div(conv.down.output, kOut) * ceil_div(conv.along.output, kOut);
 }
 
 // Whether the transformed weights are too large to stay in cache.
-bool has_large_weights(const DeformProblem& problem) {
-  return problem.channels * problem.filters > 128 * 128;
+bool has_large_weights(const Filters& filters) { return filters.channels * filters.count > 64 * 64; }
+
+int64_t strip_width(const Filters& filters, int64_t strip) {
+  return std::min<int64_t>(kStrip, round_up(filters.count, L) - strip * kStrip);
 }
 
-int64_t strip_width(const DeformProblem& problem, int64_t strip) {
-  return std::min<int64_t>(kStrip, round_up(problem.filters, L) - strip * kStrip);
-}
+// Finds zeros that are there by design, as in a causal or a pruned convolution. A kernel, a channel or a
+// filter that is zero in all nine taps does not count: its transform is exactly zero too.
+class MaskSearch {
+ public:
+  explicit MaskSearch(const Filters& filters) : channel_taps_(filters.channels) {}
+
+  // Takes a vector of filters, as [place][filter]. Several threads may call it at once.
+  void add(const Filters& filters, const float* weights) {
+    Vec<int> filter_taps{}, kernels{}, masked_kernels{};
+    for (int64_t channel = 0; channel < filters.channels; ++channel) {
+      const float* kernel = weights + filters.place(channel, 0) * L;
+      Vec<int> taps{};
+      for (int tap = 0; tap < kTaps; ++tap)
+        taps |= (load(kernel + tap * filters.channel_block * L) != 0) & (1 << tap);
+      filter_taps |= taps;
+      kernels -= taps != 0;
+      masked_kernels -= (taps != 0) & (taps != kAll);
+      for (int lane = 0; lane < L && channel_taps_[channel] != kAll; ++lane)
+        channel_taps_[channel] |= taps[lane];
+    }
+    for (int lane = 0; lane < L; ++lane) {
+      if (is_partial(filter_taps[lane])) masked_filter_ = true;
+      kernels_ += kernels[lane];
+      masked_kernels_ += masked_kernels[lane];
+    }
+  }
+
+  // Some tap is zero throughout a filter or a channel, or more kernels hold a zero than rounding explains.
+  bool found() const {
+    return masked_filter_ || 4 * masked_kernels_ > kernels_ ||
+           std::any_of(channel_taps_.begin(), channel_taps_.end(), is_partial);
+  }
+
+ private:
+  static constexpr int kAll = (1 << kTaps) - 1;
+  static bool is_partial(int taps) { return taps != 0 && taps != kAll; }
+
+  std::vector<std::atomic<int>> channel_taps_;  // a bit for each tap that some filter uses
+  std::atomic<bool> masked_filter_{false};
+  std::atomic<int64_t> kernels_{0}, masked_kernels_{0};
+};
 
 // Output tiles, numbered across the whole batch, are cut into blocks whose transforms fit in cache.
 class Tiling {
  public:
-  Tiling(const DeformProblem& problem, const float* weights, const float* bias, const float* addend, float* y)
-      : problem_(problem),
+  Tiling(const Convolution3x3& conv, const float* weights)
+      : conv_(conv),
         weights_(weights),
-        bias_(bias),
-        addend_(addend),
-        y_(y),
-        channels_(round_up(problem.channels, L)),
-        across_(ceil_div(problem.axes[2].output, kOut)),
-        per_image_(tiles_in_image(problem)),
-        total_(problem.batch * per_image_) {
+        channels_(round_up(conv.filters.channels, L)),
+        across_(ceil_div(conv.along.output, kOut)),
+        per_image_(tiles_in_image(conv)),
+        total_(conv.batch * per_image_) {
     // A larger block reads the weights less often, which matters once they outgrow the cache.
-    const int64_t share = total_ * ceil_div(problem.filters, kStrip) / wanted_tasks();
-    const int64_t most = std::clamp<int64_t>(share, 18, has_large_weights(problem) ? 56 : 30);
+    const int64_t share = total_ * ceil_div(conv.filters.count, kStrip) / wanted_tasks();
+    const int64_t most = std::clamp<int64_t>(share, 28, has_large_weights(conv.filters) ? 56 : 30);
     blocks = ceil_div(total_, most);
     if (blocks > 1) blocks = round_up(blocks, 2);
     block_tiles_ = ceil_div(total_, blocks);
@@ -105,11 +131,11 @@ class Tiling {
   int64_t sum_pitch() const { return block_tiles_ * kStrip + L; }
 
   void transform_inputs(int64_t block, int64_t first_channel, int64_t end_channel, float* to) const {
-    const DeformAxis &down = problem_.axes[1], &along = problem_.axes[2];
-    const Layout& layout = problem_.x_layout;
+    const DeformAxis &down = conv_.down, &along = conv_.along;
+    const Layout& layout = conv_.x_layout;
     const int64_t pixel = layout.block, row = along.size * pixel, pitch = input_pitch();
     for (int64_t channel = first_channel; channel < end_channel; channel += L) {
-      const float* plane = static_cast<const float*>(problem_.x) + layout.at(0, channel, 0);
+      const float* plane = conv_.x + layout.at(0, channel, 0);
       for_each_tile(block, [&](int64_t index, int64_t image, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
         const int64_t top = y - down.pad, left = x - along.pad;
         const int64_t corner = image * layout.channels * layout.pixels + top * row + left * pixel;
@@ -131,28 +157,29 @@ class Tiling {
   // Returns whether every output was finite.
   bool finish_strip(int64_t block, int64_t strip, const float* inputs, float* sums) const {
     alignas(kVectorBytes) static constexpr float kZeros[kStrip] = {};
-    const int64_t width = strip_width(problem_, strip), depth = problem_.channels, pitch = sum_pitch();
+    const int64_t width = strip_width(conv_.filters, strip), depth = conv_.filters.channels,
+                  pitch = sum_pitch();
     const float* weights = weights_ + strip * kStrip * kPoints * depth;
     Lookahead lookahead;
     for (int point = 0; point < kPoints; ++point) {
       const int64_t bytes = depth * width * sizeof(float);
       lookahead.clear();
-      if (has_large_weights(problem_)) lookahead.add(weights, (point + 1) * bytes, bytes);
+      if (has_large_weights(conv_.filters)) lookahead.add(weights, (point + 1) * bytes, bytes);
       multiply<float>(
           {int(tiles_in(block)), int(width / L), int(depth), inputs + point * input_pitch(), channels_, 1,
            weights + point * depth * width, width, kZeros, 0, sums + point * pitch, width},
           lookahead);
     }
 
-    const Layout& layout = problem_.y_layout;
-    const int64_t height = problem_.axes[1].output, length = problem_.axes[2].output;
+    const Layout& layout = conv_.y_layout;
+    const int64_t height = conv_.down.output, length = conv_.along.output;
     const int64_t pixel = layout.block, row = length * pixel;
-    const Activation activation = problem_.activation;
-    const float* const addend = addend_;
-    float* const output = y_;
+    const Activation activation = conv_.activation;
+    const float* const addend = conv_.addend;
+    float* const output = conv_.y;
     V poison{};  // stays zero while all is finite
     for (int64_t lane = 0; lane < width; lane += L) {
-      const V bias = load(bias_ + strip * kStrip + lane);
+      const V bias = load(conv_.bias + strip * kStrip + lane);
       const int64_t plane = layout.at(0, strip * kStrip + lane, 0);
       for_each_tile(block, [&](int64_t index, int64_t image, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
         const int64_t corner = plane + image * layout.channels * layout.pixels + y * row + x * pixel;
@@ -185,57 +212,59 @@ class Tiling {
     int64_t image = first / per_image_, y = first % per_image_ / across_ * kOut, x = first % across_ * kOut;
     for (int64_t index = 0; index < count; ++index) {
       visit(index, image, y, x);
-      if ((x += kOut) < problem_.axes[2].output) continue;
+      if ((x += kOut) < conv_.along.output) continue;
       x = 0;
-      if ((y += kOut) >= problem_.axes[1].output) y = 0, ++image;
+      if ((y += kOut) >= conv_.down.output) y = 0, ++image;
     }
   }
 
-  const DeformProblem& problem_;
-  const float *weights_, *bias_, *addend_;
-  float* y_;
+  const Convolution3x3& conv_;
+  const float* weights_;
   const int64_t channels_, across_, per_image_, total_;
   int64_t block_tiles_;
 };
 
 }  // namespace
 
-bool Winograd::pays(const DeformProblem& problem) {
-  const int64_t tiles = tiles_in_image(problem);
-  const bool fewer_multiplies = 3 * tiles * kPoints < 2 * problem.y_layout.pixels * 9;
-  // Its weights are four times the size, and with few pixels reading or making them is all of the time.
-  const int64_t fewest_pixels = !problem.constant_weights ? 2048 : has_large_weights(problem) ? 160 : 64;
-  const bool reuses_weights = problem.batch * problem.y_layout.pixels >= fewest_pixels;
-  return problem.dtype == DType::kFloat32 && problem.channels >= 8 && fewer_multiplies && reuses_weights;
+bool Winograd::pays(const Convolution3x3& conv) {
+  // Costs are in multiplies of vectors. The transforms' are measured.
+  const Filters& filters = conv.filters;
+  const double products = double(filters.channels) * conv.vectors();
+  const double tile = kPoints * products + 60 * ceil_div(filters.channels, L) + 60 * conv.vectors();
+  const double direct = products * count_taps_inside(conv.down) * count_taps_inside(conv.along);
+  // Its weights are larger, and with few tiles reading or making them is most of the time.
+  const int64_t fewest_tiles = !filters.constant ? 256 : has_large_weights(filters) ? 24 : 12;
+  return 1.15 * tiles_in_image(conv) * tile < direct && conv.batch * tiles_in_image(conv) >= fewest_tiles;
 }
 
-Winograd::Winograd(const DeformProblem& problem, Runtime& runtime)
-    : weights_(checked_product({round_up(problem.filters, L), problem.channels, kPoints})) {
-  const int64_t depth = problem.channels;
-  parallel_for(runtime, ceil_div(problem.filters, L), [&](int64_t vector, Scratch& scratch) {
-    const int64_t filter = vector * L, strip = filter / kStrip, width = strip_width(problem, strip);
-    float* taps = scratch.take<float>(depth * 9 * L);  // [channel][tap][filter]
-    std::fill_n(taps, depth * 9 * L, 0.0f);
-    read_tile<float>(problem.weights, DType::kFloat32, {problem.filters, depth * 9, 1},
-                     {0, filter, std::min<int64_t>(L, problem.filters - filter), 0, depth * 9},
+Winograd::Winograd(const Filters& filters, Runtime& runtime)
+    : weights_(checked_product({round_up(filters.count, L), filters.channels, kPoints})) {
+  const int64_t depth = filters.channels;
+  MaskSearch masks(filters);
+  parallel_for(runtime, ceil_div(filters.count, L), [&](int64_t vector, Scratch& scratch) {
+    const int64_t filter = vector * L, strip = filter / kStrip, width = strip_width(filters, strip);
+    float* taps = scratch.take<float>(depth * kTaps * L);
+    std::fill_n(taps, depth * kTaps * L, 0.0f);
+    read_tile<float>(filters.data, DType::kFloat32, filters.layout(),
+                     {0, filter, std::min<int64_t>(L, filters.count - filter), 0, depth * kTaps},
                      {taps, L, Order::kPixelMajor});
+    masks.add(filters, taps);
     float* target = weights_.data() + strip * kStrip * kPoints * depth + filter % kStrip;
     for (int64_t channel = 0; channel < depth; ++channel) {
-      transform_square<3, kIn, transform_filter>(
-          [&](int i, int j) ONNXSHIFT_LAMBDA { return load(taps + (channel * 9 + i * 3 + j) * L); },
+      const float* kernel = taps + filters.place(channel, 0) * L;
+      transform_square<kSide, kIn, transform_filter>(
+          [&](int i, int j)
+              ONNXSHIFT_LAMBDA { return load(kernel + (i * kSide + j) * filters.channel_block * L); },
           [&](int i, int j, V value)
               ONNXSHIFT_LAMBDA { store(target + ((i * kIn + j) * depth + channel) * width, value); });
     }
   });
+  if (masks.found()) weights_ = {};
 }
 
-bool Winograd::run(const DeformProblem& problem, const float* addend, float* y, Runtime& runtime) const {
-  Scratch shared(runtime);
-  const int64_t filters = round_up(problem.filters, L), strips = ceil_div(filters, kStrip);
-  float* bias = shared.take<float>(filters);
-  std::fill_n(bias, filters, 0.0f);
-  if (problem.bias) read_values(problem.bias, DType::kFloat32, 0, problem.filters, bias);
-  const Tiling tiling(problem, weights_.data(), bias, addend, y);
+bool Winograd::run(const Convolution3x3& conv, Runtime& runtime) const {
+  const int64_t strips = ceil_div(conv.filters.count, kStrip), channels = conv.filters.channels;
+  const Tiling tiling(conv, weights_.data());
   const int64_t block_size = kPoints * tiling.input_pitch();
   std::atomic<bool> finite{true};
 
@@ -243,7 +272,7 @@ bool Winograd::run(const DeformProblem& problem, const float* addend, float* y, 
     parallel_for(runtime, tiling.blocks, [&](int64_t block, Scratch& scratch) {
       float *inputs = scratch.take<float>(block_size),
             *sums = scratch.take<float>(kPoints * tiling.sum_pitch());
-      tiling.transform_inputs(block, 0, problem.channels, inputs);
+      tiling.transform_inputs(block, 0, channels, inputs);
       for (int64_t strip = 0; strip < strips; ++strip) {
         if (!tiling.finish_strip(block, strip, inputs, sums)) finite = false;
       }
@@ -253,11 +282,12 @@ bool Winograd::run(const DeformProblem& problem, const float* addend, float* y, 
 
   // Too few blocks to go round the threads: transform them all first, and then cut by filters too.
   constexpr int64_t kChannels = 64;
+  Scratch shared(runtime);
   float* inputs = shared.take<float>(tiling.blocks * block_size);
-  const int64_t parts = ceil_div(problem.channels, kChannels);
+  const int64_t parts = ceil_div(channels, kChannels);
   parallel_for(runtime, tiling.blocks * parts, [&](int64_t task, Scratch&) {
     const int64_t block = task / parts, channel = task % parts * kChannels;
-    tiling.transform_inputs(block, channel, std::min(channel + kChannels, problem.channels),
+    tiling.transform_inputs(block, channel, std::min(channel + kChannels, channels),
                             inputs + block * block_size);
   });
   parallel_for(runtime, tiling.blocks * strips, [&](int64_t task, Scratch& scratch) {

@@ -1,22 +1,27 @@
-// A 3x3 convolution at stride 1 by Winograd's F(4x4, 3x3), which needs a quarter of the multiplies.
+// A 3x3 convolution by Winograd's F(2x2, 3x3), which needs 4 multiplies an output in place of 9.
+//
+// Each output is built from its own window alone. In larger forms the pixels outside it cancel only up to
+// rounding, so that exact zeros are lost and a huge value reaches outputs that never read it.
 #pragma once
 
+#include "conv/convolution.h"
 #include "core/scratch.h"
-#include "deform_conv/problem.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
 class Winograd {
  public:
   // Whether it beats the direct convolution.
-  static bool pays(const DeformProblem& problem);
+  static bool pays(const Convolution3x3& conv);
 
-  Winograd(const DeformProblem& problem, Runtime& runtime);
+  Winograd(const Filters& filters, Runtime& runtime);
 
-  // The problem is float32, and both of its layouts have blocks of whole vectors, so they may hold more
-  // channels than it does. `addend` is null, or is like `y` and is added before the activation.
-  // A value that is not finite spreads across its whole tile. Then this returns false, and `y` is not valid.
-  bool run(const DeformProblem& problem, const float* addend, float* y, Runtime& runtime) const;
+  // False for masked filters: a pixel under a tap of zero would still leave its rounding error in the sum.
+  bool suits_filters() const { return weights_.data(); }
+
+  // The blocks of the input are whole vectors. Returns false, and `y` is not valid, if a sum is not finite:
+  // the differences that it takes turn an infinity into NaN, and may overflow where the true sum does not.
+  bool run(const Convolution3x3& conv, Runtime& runtime) const;
 
  private:
   AlignedArray<float> weights_;  // [strip of filters][point][channel][filter]

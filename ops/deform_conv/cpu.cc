@@ -206,7 +206,7 @@ void DeformRunner::run(const DeformProblem& problem, void* y, Runtime& runtime) 
   if (problem.batch == 0) return;
   with_stored_type(problem.dtype, [&](auto stored) {
     using Real = RealOf<decltype(stored)>;
-    const auto plan = plan_.get(problem.constant_weights,
+    const auto plan = plan_.get(Plan::source(problem),
                                 [&] { return std::make_shared<PackedPlan<Real>>(problem, runtime); });
     Convolution<Real>(problem, static_cast<const PackedPlan<Real>&>(*plan), y, runtime).run();
   });

@@ -51,6 +51,16 @@ Plan::Plan(const DeformProblem& problem, int lanes) {
   add_terms(problem);
 }
 
+WeightSource Plan::source(const DeformProblem& problem) {
+  const DeformAxis* axes = problem.axes;
+  return {problem.weights,
+          problem.filters * (problem.channels / problem.group) * problem.taps * size_of(problem.dtype),
+          problem.constant_weights,
+          {int64_t(problem.dtype), problem.rank, axes[0].kernel, axes[1].kernel, axes[2].kernel,
+           problem.channels, problem.filters, problem.group, problem.offset_group, problem.xy_order,
+           is_planar(problem, problem.dtype == DType::kFloat64 ? kLanes<double> : kLanes<float>)}};
+}
+
 void Plan::cut_channels(const DeformProblem& problem, int lanes, int widest) {
   const int64_t sharing = problem.channels / problem.offset_group;
   const int64_t grouped = method == Method::kWide ? problem.channels / problem.group : problem.channels;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/scratch.h"
+#include "core/weight_cache.h"
 #include "deform_conv/problem.h"
 
 ONNXSHIFT_TARGET_BEGIN
@@ -52,6 +53,8 @@ struct Pass {
 
 struct Plan {
   Plan(const DeformProblem& problem, int lanes);
+  // Everything in a problem that its packed plan depends on.
+  static WeightSource source(const DeformProblem& problem);
 
   Method method;
   std::vector<Slice> slices;

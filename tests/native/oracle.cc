@@ -250,10 +250,27 @@ void convolve(const Image& w, int64_t group, const std::vector<double>& bias, Im
   }
 }
 
+// From [M / m_block][C / c_block][tap][c_block][m_block].
+Image unblock_filters(const Image& stored, int64_t m_block, int64_t c_block) {
+  need(stored.batch % m_block == 0);
+  Image w = stored;
+  const double* next = stored.data.data();
+  for (int64_t m = 0; m < w.batch; m += m_block) {
+    for (int64_t c = 0; c < w.channels; c += c_block) {
+      each_point({9, c_block, m_block},
+                 [&](const Point& p, int64_t) { w.data[w.plane(m + p[2], c + p[1]) + p[0]] = *next++; });
+    }
+  }
+  return w;
+}
+
 Verdict conv(const Node& node) {
-  const Image x = node.image(0, false, node.block("session_x_block")), w = node.image(1, false);
+  const Image x = node.image(0, false, node.block("session_x_block"));
+  Image w = node.image(1, false);
   const Shape pads = node.list("conv_pads", Shape(4, 1), 0, 4096);
   need(x.rank == 2 && w.batch > 0 && w.shape(false) == Shape{w.batch, x.channels, 3, 3});
+  if (node.job.op == "Conv3x3")
+    w = unblock_filters(w, node.block("session_y_block"), node.block("session_x_block"));
   const Point sizes{windows(x.sizes[0] + pads[0] + pads[2], 3, 1),
                     windows(x.sizes[1] + pads[1] + pads[3], 3, 1), 1};
   Image y = x.blank(w.batch, sizes, 9 * x.channels * (1 + 8.0 / w.batch));

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from onnxshift.rewrite.constants import constant, static_dim
-from onnxshift.rewrite.cpu.runtime import BLOCKED_DOMAIN, unblock_filters
-from onnxshift.rewrite.graph import add_constant, attribute, input_at, is_op, replace_node
+from onnxshift.rewrite.constants import static_dim
+from onnxshift.rewrite.cpu.runtime import BLOCKED_DOMAIN
+from onnxshift.rewrite.graph import attribute, input_at, is_op, replace_node
 
 SESSION_DOMAIN = "ai.onnxshift.session"
 _ACTIVATIONS = {"": "none", "Relu": "relu", "LeakyRelu": "leaky_relu", "Clip": "clip"}
@@ -19,8 +19,6 @@ def replace_convolutions(model: ir.Model, block: int, original: ir.Model) -> Non
     for node in [node for node in model.graph if is_op(node, "Conv", domain=BLOCKED_DOMAIN)]:
         if not _is_plain_3x3(node, block) or _is_small(outputs.get(str(node.name))):
             continue
-        if (filters := constant(node.inputs[1])) is None:
-            continue
         padding = attribute(node, "auto_pad", "NOTSET")
         attributes = {
             "conv_pads": attribute(node, "pads", [0] * 4)
@@ -31,8 +29,7 @@ def replace_convolutions(model: ir.Model, block: int, original: ir.Model) -> Non
             "session_x_block": block,
             "session_y_block": block,
         }
-        weights = add_constant(node, "filters", unblock_filters(filters, block))
-        inputs = [node.inputs[0], weights, input_at(node, 2), input_at(node, 3)]
+        inputs = [input_at(node, index) for index in range(4)]  # The kernel reads blocked filters.
         replace_node(node, "Conv3x3", inputs, attributes, domain=SESSION_DOMAIN)
         model.opset_imports[SESSION_DOMAIN] = 1
 

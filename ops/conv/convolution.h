@@ -1,0 +1,64 @@
+// A float32 3x3 convolution at stride 1, as both CPU methods take it.
+#pragma once
+
+#include <algorithm>
+
+#include "core/weight_cache.h"
+#include "deform_conv/problem.h"
+#include "simd/vec.h"
+
+ONNXSHIFT_TARGET_BEGIN
+
+constexpr int kSide = 3, kTaps = kSide * kSide;
+
+// Memory order [M / block of M][C / block of C][tap][block of C][block of M]. That is ONNX Runtime's order
+// for blocked filters, and with blocks of 1 it is ONNX's own.
+struct Filters {
+  const float* data;
+  int64_t count, channels, block, channel_block;
+  bool constant;
+
+  // As one image, whose channels are the filters.
+  Layout layout() const { return {count, channels * kTaps, block}; }
+  // A weight's pixel in that image.
+  int64_t place(int64_t channel, int tap) const {
+    const int64_t within = channel % channel_block;
+    return (channel - within) * kTaps + tap * channel_block + within;
+  }
+  WeightSource source() const {
+    return {data, count * channels * kTaps * int64_t{sizeof(float)}, constant, {count, block, channel_block}};
+  }
+};
+
+// The blocks of `y_layout` are whole vectors. Either layout may hold more channels than the filters name.
+struct Convolution3x3 {
+  int64_t batch;
+  DeformAxis down, along;
+  Layout x_layout, y_layout;
+  const float* x;
+  Filters filters;
+  const float* bias;    // a value for each channel of `y`
+  const float* addend;  // null, or like `y`, and added before the activation
+  Activation activation;
+  float* y;
+
+  int64_t vectors() const { return ceil_div(filters.count, kLanes<float>); }
+};
+
+// Bit t is set if tap t of this output lies inside the image.
+inline int taps_inside(const DeformAxis& axis, int output) {
+  int bits = 0;
+  for (int tap = 0; tap < kSide; ++tap)
+    bits |= (unsigned(output - axis.pad + tap) < unsigned(axis.size)) << tap;
+  return bits;
+}
+
+// How many taps lie inside the image, summed over the outputs of an axis.
+inline int64_t count_taps_inside(const DeformAxis& axis) {
+  int64_t count = 0;
+  for (int tap = 0; tap < kSide; ++tap)
+    count += std::max(std::min(axis.output, axis.size + axis.pad - tap) - std::max(axis.pad - tap, 0), 0);
+  return count;
+}
+
+ONNXSHIFT_TARGET_END
