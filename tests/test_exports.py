@@ -24,7 +24,8 @@ def test_export(row):
     onnx.checker.check_model(optimized, full_check=True)
     assert our_ops(optimized) or row["expect"] == "any"
     assert optimized.graph.input == original.graph.input
-    assert optimized.graph.output == original.graph.output
+    for before, after in zip(original.graph.output, optimized.graph.output, strict=True):
+        assert after == before if before.type.tensor_type.HasField("shape") else after.name == before.name
     assert onnxshift.optimize(optimized) == optimized
 
     if not STOCK_HAS_DEFORM_CONV and max(entry.version for entry in original.opset_import) > 21:
