@@ -1,5 +1,6 @@
 """Finds the compiled library and registers it with ONNX Runtime."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     import onnxruntime
 
 _IN_PACKAGE = Path("lib", "libonnxshift.so")
+# The library marks the options that it registers with, and skips those with an odd number of marks.
+_MARK = "onnxshift.registered.{}"
+_PROBE = """<ir_version: 8, opset_import: ["ai.onnxshift": 1]>
+    probe (float[1, 1, 1] x) => (float[1, 1, 1] y) { y = ai.onnxshift.BlurPool<kernel_shape=[1]>(x) }"""
 
 
 def get_library_path() -> str:
@@ -28,12 +33,47 @@ def get_library_path() -> str:
 
 def register(session_options: "onnxruntime.SessionOptions") -> "onnxruntime.SessionOptions":
     """Adds the `ai.onnxshift` kernels to the options, and returns them."""
+    marks = _count_marks(session_options)
+    if marks % 2 and _lacks_our_ops(session_options):
+        session_options.add_session_config_entry(_MARK.format(marks), "1")
     session_options.register_custom_ops_library(get_library_path())
     return session_options
 
 
+def load_only(options: "onnxruntime.SessionOptions", model_bytes: bytes) -> Any:
+    """Returns the runtime's inner session. It is never initialized, so it optimizes and saves nothing."""
+    from onnxruntime.capi import onnxruntime_pybind11_state
+
+    if profiles := options.enable_profiling:  # It would leave a file.
+        options.enable_profiling = False
+    try:
+        return onnxruntime_pybind11_state.InferenceSession(options, model_bytes, False, False)
+    finally:
+        if profiles:  # Threads may share the options, so only the one that turned it off writes it.
+            options.enable_profiling = True
+
+
+def _count_marks(options: "onnxruntime.SessionOptions") -> int:
+    count = 0
+    with contextlib.suppress(RuntimeError):  # Raised for a key that is not set.
+        while options.get_session_config_entry(_MARK.format(count)):
+            count += 1
+    return count
+
+
+def _lacks_our_ops(options: "onnxruntime.SessionOptions") -> bool:
+    """The copy that `get_session_options` returns keeps the marks, but no library's ops."""
+    import onnx
+
+    try:
+        load_only(options, onnx.parser.parse_model(_PROBE).SerializeToString())
+    except Exception as error:  # The real session reports whatever else is wrong with the options.
+        return "BlurPool" in str(error)
+    return False
+
+
 def build_info() -> dict[str, Any]:
-    """Returns the instruction set in use (`isa`), those available (`isas`), and the CUDA build (`cuda`)."""
+    """Returns the instruction set in use (`isa`), those available (`isas`), the `cuda` build and `ops`."""
     describe = ctypes.CDLL(get_library_path()).OnnxShiftBuildInfo
     describe.restype = ctypes.c_char_p
     text = describe().decode(errors="replace")

@@ -22,6 +22,7 @@ set(ONNXSHIFT_ISAS "${default_isas}" CACHE STRING
 # Attributes and validation, for every target.
 add_library(onnxshift_problems OBJECT
   core/attributes.cc
+  core/op.cc
   core/scratch.cc
   core/weight_cache.cc
   blur_pool/problem.cc
@@ -32,7 +33,7 @@ add_library(onnxshift_problems OBJECT
 
 # Compiled once for each instruction set: see core/target.h.
 set(kernel_sources
-  cpu_ops.cc
+  op_table.cc
   simd/gemm.cc
   simd/tile.cc
   blur_pool/bands.cc
@@ -57,7 +58,7 @@ foreach(isa IN LISTS ONNXSHIFT_ISAS)
   target_compile_definitions(onnxshift_cpu PRIVATE ONNXSHIFT_HAS_${upper})
 endforeach()
 
-add_library(onnxshift MODULE ort/node.cc ort/register.cc ort/shape_function.cc)
+add_library(onnxshift MODULE ort/build_info.cc ort/node.cc ort/register.cc ort/shape_function.cc)
 target_link_libraries(onnxshift PRIVATE onnxshift_cpu)
 if(NOT APPLE)
   # The runtime unloads the library with the options that registered it, while sessions may still use it.

@@ -15,7 +15,6 @@ from onnxshift._measure.error import relative_error
 from onnxshift._session_model import session_model
 from onnxshift.rewrite import cpu, optimize_ir
 from onnxshift.rewrite.cpu.runtime import block_size
-from tests.rewriting import our_ops
 
 needs_blocks = pytest.mark.skipif(block_size() is None, reason="the runtime has no blocked layout here")
 SMALL, PARSED = (2, 32, 19, 23), (1, 32, 17, 21)
@@ -180,7 +179,8 @@ def test_a_blocked_blur_is_fused_only_where_the_reorders_can_go(quantized):
     body = f"a = Conv(x, w) b = Conv<group=32>(a, blur) c = Conv(b, w) {tail}"
     model = parse(body, w=(32, 32, 1, 1), blur=blur_filter(32), step=np.float32(0.1))
     with session_model(model.SerializeToString(), onnxruntime.SessionOptions(), []) as content:
-        assert our_ops(onnx.load_from_string(content)) == ([] if quantized else ["BlurPool"])
+        nodes = onnx.load_from_string(content).graph.node
+    assert [node.op_type for node in nodes].count("BlurPool") == (not quantized)
 
 
 def test_a_session_with_optimizers_turned_off_is_not_tuned(monkeypatch):

@@ -10,7 +10,7 @@ _OPS, _NATIVE = ROOT / "ops", ROOT / "tests" / "native"
 
 
 def kernel_sources() -> list[Path]:
-    patterns = ("gpu_ops.cc", "*/*.cu", "core/*.cc", "*/problem.cc")
+    patterns = ("op_table.cc", "*/*.cu", "core/*.cc", "*/problem.cc")
     return sorted(path for pattern in patterns for path in _OPS.glob(pattern))
 
 

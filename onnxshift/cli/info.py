@@ -17,7 +17,7 @@ def info(as_json: _options.Json = False) -> None:
     facts = {
         "version": installed_version(),
         "library": _library.get_library_path(),
-        **build,
+        **{name: build[name] for name in ("isa", "isas", "cuda")},
         "domain": DOMAIN,
         "domain_version": VERSION,
         "ops": list(SPECS),

@@ -125,9 +125,8 @@ void Conv3x3Runner::run(const DeformProblem& problem, const float* addend, float
 
 void Conv3x3Kernel::run(const Inputs& inputs, Runtime& runtime) {
   const DeformProblem problem = attributes_.problem(inputs);
-  require(problem.dtype == DType::kFloat32, "input 'X' must be float32");
   const Shape shape = attributes_.output_shape(inputs);
-  const void* addend = optional_data(inputs[3], "addend", shape);
+  const void* addend = attributes_.addend(inputs);
   runner_.run(problem, static_cast<const float*>(addend), static_cast<float*>(runtime.allocate_output(shape)),
               runtime);
 }

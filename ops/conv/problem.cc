@@ -21,4 +21,8 @@ DeformProblem Conv3x3Attributes::problem(const Inputs& inputs) const {
   return conv.problem(inputs[0], inputs[1], inputs[2]);
 }
 
+const void* Conv3x3Attributes::addend(const Inputs& inputs) const {
+  return inputs[3].absent() ? nullptr : padded_data(inputs[3], "addend", output_shape(inputs), 1);
+}
+
 }  // namespace onnxshift

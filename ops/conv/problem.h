@@ -12,6 +12,7 @@ struct Conv3x3Attributes {
 
   Shape output_shape(const Inputs& inputs) const;
   DeformProblem problem(const Inputs& inputs) const;
+  const void* addend(const Inputs& inputs) const;  // null if there is none
 
   ConvAttributes conv;
 };

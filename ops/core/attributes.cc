@@ -4,6 +4,7 @@ namespace onnxshift {
 
 template <class T>
 T Attributes::get(const char* name, T fallback) const {
+  if (!tuned_ && std::string_view(name).rfind("session_", 0) == 0) return fallback;
   const std::optional<Value> value = lookup_(name);
   if (!value) return fallback;
   constexpr const char* kKinds[] = {"an int", "a float", "a string", "a list of ints", "a list of floats"};

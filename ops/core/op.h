@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/attributes.h"
@@ -40,19 +41,43 @@ class Kernel {
   virtual void run(const Inputs& inputs, Runtime& runtime) = 0;
 };
 
-constexpr const char* kDomain = "ai.onnxshift";
-// Ops that a CPU session uses in memory. No saved model holds them, so they may change freely.
-constexpr const char* kSessionDomain = "ai.onnxshift.session";
+// The type of an input or of the output: a fixed one, or by default the op's type T.
+struct Type {
+  constexpr Type() = default;
+  constexpr Type(DType dtype) : fixed(dtype) {}
+  DType given(DType t) const { return fixed.value_or(t); }
 
+  std::optional<DType> fixed = std::nullopt;
+};
+
+// A row of op_table.cc.
 struct Op {
+  struct Input {
+    const char* name;
+    Type type;
+    bool required = true;
+  };
+
+  size_t required_inputs() const;
+  // Each input with its type and nothing else. Throws if T may not be `dtype`.
+  Inputs absent_inputs(DType dtype) const;
+
   const char* domain;
   const char* name;
-  size_t required_inputs, inputs;
+  std::vector<DType> types;   // what T may be
+  std::vector<Input> inputs;  // the required ones first
+  Type output;
   size_t batch_input;  // the input whose first axis is the output's first axis
   // Takes and gives kUnknown dimensions, and throws where it cannot tell the rank.
   Shape (*output_shape)(const Attributes&, const Inputs&);
-  std::unique_ptr<Kernel> (*make_kernel)(const Attributes&);
+  std::unique_ptr<Kernel> (*make_kernel)(const Attributes&);  // for the target whose table this is
+  bool has_cuda_kernel;
+  bool tunable = false;  // whether it also exists in the session domain, for float32 on the CPU
 };
+
+// The ops that the CPU runs, and those that a GPU runs.
+std::vector<Op> with_tuned_variants(const std::vector<Op>& table);
+std::vector<Op> with_cuda_kernels(const std::vector<Op>& table);
 
 // An Op's two functions, for a class of attributes or a kernel whose constructor also takes `Options`.
 template <class Parsed, auto... Options>

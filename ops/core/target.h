@@ -8,6 +8,7 @@
 
 #ifndef ONNXSHIFT_TARGET
 #define ONNXSHIFT_TARGET gpu
+#define ONNXSHIFT_TARGET_IS_GPU
 #endif
 
 #define ONNXSHIFT_PRAGMA(text) _Pragma(#text)

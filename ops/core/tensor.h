@@ -3,24 +3,10 @@
 
 #include <vector>
 
-#include "core/half.h"
+#include "core/dtype.h"
 #include "core/sizes.h"
 
 namespace onnxshift {
-
-enum class DType { kFloat32 = 1, kFloat16 = 10, kFloat64 = 11 };  // ONNX's numbers
-
-inline int64_t size_of(DType dtype) {
-  return dtype == DType::kFloat16 ? 2 : dtype == DType::kFloat32 ? 4 : 8;
-}
-
-// Calls `visit` with a value of the type that `dtype` is stored as.
-template <class Visit>
-void with_stored_type(DType dtype, Visit&& visit) {
-  if (dtype == DType::kFloat16) return visit(Half{});
-  if (dtype == DType::kFloat32) return visit(float{});
-  visit(double{});
-}
 
 struct Tensor {
   const void* data = nullptr;
@@ -42,6 +28,19 @@ inline const void* required_data(const Tensor& tensor, const char* name, const S
 
 inline const void* optional_data(const Tensor& tensor, const char* name, const Shape& expected) {
   return tensor.absent() ? nullptr : required_data(tensor, name, expected);
+}
+
+// The same check where a session may have padded or merged the channels, which are on `axis`. The user never
+// wrote their number, so no message shows it.
+inline const void* padded_data(const Tensor& tensor, const char* name, const Shape& expected, size_t axis) {
+  if (tensor.shape == expected) return tensor.data;
+  const auto shown = [axis](const Shape& shape) {
+    std::string text;
+    for (size_t a = 0; a < shape.size(); ++a) text += (a ? ", " : "") + (a == axis ? "C" : to_text(shape[a]));
+    return "[" + text + "]";
+  };
+  require(shown(tensor.shape) != shown(expected), "input '", name, "' has the wrong number of channels");
+  fail("input '", name, "' must have shape ", shown(expected), ", got ", shown(tensor.shape));
 }
 
 // Memory order [N][channels / block][pixels][block]. A block of 1 is channels first, a block of all the
@@ -66,7 +65,8 @@ struct ImageShape {
             "' must have a batch, channels and 1 to 3 spatial axes, got shape ", shape);
     for (size_t axis = 1; axis < shape.size(); ++axis) {
       require(shape[axis] != 0 && shape[axis] <= kMaxExtent, "input '", name,
-              "' must have channels and spatial sizes from 1 to ", kMaxExtent, ", got shape ", shape);
+              "' must have channels and spatial sizes from 1 to ", kMaxExtent, ", got ", shape[axis],
+              " on axis ", axis);
     }
     if (channels_last) return {shape[0], shape.back(), Shape(shape.begin() + 1, shape.end() - 1)};
     return {shape[0], shape[1], Shape(shape.begin() + 2, shape.end())};

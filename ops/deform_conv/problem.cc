@@ -35,15 +35,22 @@ ImageShape ConvAttributes::output(const Tensor& x, const Tensor& weights) const 
   return {input.batch, weights.shape[0], spatial};
 }
 
+// The weights are part of the model, so it is the image that is wrong where the two disagree.
+void ConvAttributes::require_channels(int64_t channels, const Shape& weights) const {
+  require(weights[1] >= 1, "input 'W' must have at least 1 channel, got shape ", weights);
+  const int64_t expected = checked_product({weights[1], group});
+  if (channels == expected) return;
+  require(x_block == 1, "input 'X' must have as many channels as 'W' has");  // both may be padded
+  fail("input 'X' must have ", expected, " channels, as 'W' has",
+       group > 1 ? " with group = " + to_text(group) : "", ", got ", channels);
+}
+
 DeformProblem ConvAttributes::problem(const Tensor& x, const Tensor& weights, const Tensor& bias) const {
   const ImageShape input = ImageShape::of(x, "X", channels_last), result = output(x, weights);
-  require(input.channels % group == 0, "attribute 'group' must divide the ", input.channels,
-          " channels of 'X', got ", group);
+  require_channels(input.channels, weights.shape);
   require(result.channels >= 1 && result.channels <= kMaxExtent && result.channels % group == 0,
           "input 'W' must have a positive multiple of group = ", group, " filters, got shape ",
           weights.shape);
-  Shape expected_weights = weights.shape;
-  expected_weights[1] = input.channels / group;
 
   DeformProblem problem{};
   problem.dtype = x.dtype;
@@ -69,7 +76,7 @@ DeformProblem ConvAttributes::problem(const Tensor& x, const Tensor& weights, co
   problem.x_layout = input.layout(channels_last, x_block);
   problem.y_layout = result.layout(channels_last, y_block);
   problem.x = x.data;
-  problem.weights = required_data(weights, "W", expected_weights);
+  problem.weights = weights.data;
   problem.bias = optional_data(bias, "B", {problem.filters});
   problem.constant_weights = weights.constant;
   return problem;
@@ -108,7 +115,10 @@ DeformProblem DeformAttributes::problem(const Inputs& inputs) const {
   mask.channels = offset_group * problem.taps;
   ImageShape offset = mask;
   offset.channels = round_up(mask.channels * (problem.rank + mask_in_offset), offset_block);
-  problem.offset = required_data(inputs[2], "offset", offset.dims(conv.channels_last));
+  const Shape shape = offset.dims(conv.channels_last);
+  problem.offset = offset_block > 1 || mask_in_offset
+                       ? padded_data(inputs[2], "offset", shape, conv.channels_last ? shape.size() - 1 : 1)
+                       : required_data(inputs[2], "offset", shape);
   problem.offset_layout = offset.layout(conv.channels_last, offset_block);
   if (mask_in_offset) {
     problem.mask = problem.offset;

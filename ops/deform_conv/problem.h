@@ -43,6 +43,7 @@ struct ConvAttributes {
 
  private:
   std::vector<DeformAxis> axes(const ImageShape& input, const Shape& weights) const;
+  void require_channels(int64_t channels, const Shape& weights) const;
 };
 
 struct DeformAttributes {

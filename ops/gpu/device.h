@@ -8,7 +8,7 @@
 
 namespace onnxshift::gpu {
 
-// Every op of the saved domain, with its CUDA kernel. Listing them needs no driver.
+// Every op that has a CUDA kernel. Listing them needs no driver.
 std::vector<Op> ops();
 
 // A JSON object: the toolkit's version and the architectures that were compiled.

@@ -47,7 +47,7 @@ class StreamRuntime final : public SessionRuntime {
 GpuNode::GpuNode(const Op& op, DType dtype, const OrtKernelInfo* info) : Node(op, dtype, info) {
   check(AllocatorGetInfo(allocator_.get(), &memory_));
   gpu::use_device(device_of(memory_).second);
-  const Inputs constants = inputs(op.required_inputs, [&](size_t index) {
+  const Inputs constants = inputs(op.required_inputs(), [&](size_t index) {
     const OrtValue* value = constant_input(info, index);
     const OrtMemoryInfo* memory = memory_;
     if (value) check(GetTensorMemoryInfo(value, &memory));

@@ -31,12 +31,13 @@ std::optional<Attributes::Value> find_attribute(const OrtKernelInfo* info, const
 }  // namespace
 
 Node::Node(const Op& op, DType dtype, const OrtKernelInfo* info)
-    : kernel_(op.make_kernel(Attributes([info](const char* name) { return find_attribute(info, name); }))),
-      blank_inputs_(op.inputs, Tensor{nullptr, dtype}) {
+    : kernel_(op.make_kernel(
+          Attributes(op.domain, [info](const char* name) { return find_attribute(info, name); }))),
+      blank_inputs_(op.absent_inputs(dtype)) {
   OrtAllocator* allocator = nullptr;
   check(KernelInfoGetAllocator(info, OrtMemTypeDefault, &allocator));
   allocator_.reset(allocator);
-  for (size_t index = 0; index < op.required_inputs; ++index) {
+  for (size_t index = 0; index < op.required_inputs(); ++index) {
     blank_inputs_[index].constant = constant_input(info, index);
   }
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "gpu/device.h"
+#include "ort/build_info.h"
 #include "ort/gpu_node.h"
 #include "ort/shape_function.h"
 #include "simd/isa.h"
@@ -40,6 +41,9 @@ struct Entry : CustomOp {
   DType dtype;
 
   static const Entry& of(const OrtCustomOp* self) { return *reinterpret_cast<const Entry*>(self); }
+  ONNXTensorElementDataType onnx_type(Type type) const {
+    return ONNXTensorElementDataType(type.given(dtype));
+  }
 
   Entry(const Provider& where, const Op& described, DType type, bool with_shapes)
       : CustomOp{}, provider(where), op(described), dtype(type) {
@@ -47,12 +51,12 @@ struct Entry : CustomOp {
     version = kApiVersion;
     GetName = [](Self self) { return of(self).op.name; };
     GetExecutionProviderType = [](Self self) { return of(self).provider.name; };
-    GetInputTypeCount = [](Self self) { return of(self).op.inputs; };
+    GetInputTypeCount = [](Self self) { return of(self).op.inputs.size(); };
     GetOutputTypeCount = [](Self) { return size_t{1}; };
-    GetInputType =
-        GetOutputType = [](Self self, size_t) { return ONNXTensorElementDataType(of(self).dtype); };
+    GetInputType = [](Self self, size_t index) { return of(self).onnx_type(of(self).op.inputs[index].type); };
+    GetOutputType = [](Self self, size_t) { return of(self).onnx_type(of(self).op.output); };
     GetInputCharacteristic = [](Self self, size_t index) {
-      return index < of(self).op.required_inputs ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+      return of(self).op.inputs[index].required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
     };
     GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
     GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
@@ -91,7 +95,7 @@ struct Registry {
       for (const Op& op : provider.ops()) {
         OrtCustomOpDomain*& domain = domains[op.domain];
         if (!domain) check(CreateCustomOpDomain(op.domain, &domain));
-        for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kFloat64}) {
+        for (DType dtype : op.types) {
           const Entry& entry = entries.emplace_back(provider, op, dtype, with_shapes);
           check(CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&entry)));
         }
@@ -100,27 +104,26 @@ struct Registry {
   }
 };
 
+// A domain that is added twice fails the session, and options cannot be asked for theirs. So they carry
+// marks, and an odd number says that they have ours. `onnxshift.register` adds one to options that lost the
+// domains but kept the marks. It cannot change a mark instead, because the runtime would log that.
+std::string mark(int index) { return "onnxshift.registered." + to_text(index); }
+
+int count_marks(const OrtSessionOptions* options) {
+  for (int count = 0;; ++count) {
+    int present = 0;
+    check(HasSessionConfigEntry(options, mark(count).c_str(), &present));
+    if (!present) return count;
+  }
+}
+
 void register_ops(OrtSessionOptions* options, const char* runtime_version) {
-  constexpr const char* kRegistered = "onnxshift.registered";
-  int registered = 0;
-  check(HasSessionConfigEntry(options, kRegistered, &registered));
-  if (registered) return;
+  const int marks = count_marks(options);
+  if (marks % 2) return;
   // Sessions point into it for as long as they live, which can be past the end of main.
   static const Registry& registry = *new Registry(runtime_version);
   for (const auto& [name, domain] : registry.domains) check(AddCustomOpDomain(options, domain));
-  check(AddSessionConfigEntry(options, kRegistered, "1"));
-}
-
-std::string describe_build() {
-  std::string isas;
-  for (const Isa& isa : available_isas()) isas += (isas.empty() ? "\"" : ", \"") + to_text(isa.name) + "\"";
-#ifdef ONNXSHIFT_HAS_CUDA
-  const std::string cuda = gpu::describe_build();
-#else
-  const std::string cuda = "null";
-#endif
-  return "{\"isa\": \"" + to_text(chosen_isa().name) + "\", \"isas\": [" + isas + "], \"cuda\": " + cuda +
-         "}";
+  check(AddSessionConfigEntry(options, mark(marks).c_str(), "1"));
 }
 
 }  // namespace

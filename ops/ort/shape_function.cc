@@ -43,11 +43,12 @@ std::string unique_name() {
 void infer_shape(const Op& op, OrtShapeInferContext* context) {
   size_t given = 0;
   check(ShapeInferContext_GetInputCount(context, &given));
-  require(given >= op.required_inputs, "an input is missing");
-  Inputs inputs(op.inputs);
-  ONNXTensorElementDataType type{};
+  require(given >= op.required_inputs(), "an input is missing");
+  Inputs inputs(op.inputs.size());
+  // The runtime calls one entry's function for every type, so only an input tells what T is.
+  auto t = ONNXTensorElementDataType(op.types.front());
   std::string batch_name;
-  for (size_t index = 0; index < op.required_inputs; ++index) {
+  for (size_t index = 0; index < op.required_inputs(); ++index) {
     OrtTensorTypeAndShapeInfo* info = nullptr;  // the context owns it
     check(ShapeInferContext_GetInputTypeShape(context, index, &info));
     require(info, "an input is missing");
@@ -58,11 +59,11 @@ void infer_shape(const Op& op, OrtShapeInferContext* context) {
       check(GetSymbolicDimensions(info, names.data(), names.size()));
       batch_name = names[0];
     }
-    if (index == 0) check(GetTensorElementType(info, &type));
+    if (!op.inputs[index].type.fixed) check(GetTensorElementType(info, &t));
   }
 
   const Shape shape = op.output_shape(
-      Attributes([context](const char* name) { return find_attribute(context, name); }), inputs);
+      Attributes(op.domain, [context](const char* name) { return find_attribute(context, name); }), inputs);
   std::vector<std::string> names(shape.size());
   std::vector<const char*> pointers;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -72,7 +73,7 @@ void infer_shape(const Op& op, OrtShapeInferContext* context) {
   OrtTensorTypeAndShapeInfo* info = nullptr;
   check(CreateTensorTypeAndShapeInfo(&info));
   const Owned<OrtTensorTypeAndShapeInfo> owner(info);
-  check(SetTensorElementType(info, type));
+  check(SetTensorElementType(info, ONNXTensorElementDataType(op.output.given(DType(t)))));
   check(SetDimensions(info, shape.data(), shape.size()));
   check(SetSymbolicDimensions(info, pointers.data(), pointers.size()));
   check(ShapeInferContext_SetOutputTypeShape(context, 0, info));

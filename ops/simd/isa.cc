@@ -5,7 +5,7 @@
 
 #define ONNXSHIFT_DECLARE(isa) \
   namespace onnxshift::isa {   \
-  std::vector<Op> cpu_ops();   \
+  std::vector<Op> ops();       \
   }
 ONNXSHIFT_DECLARE(baseline)
 ONNXSHIFT_DECLARE(wide)
@@ -18,22 +18,21 @@ namespace onnxshift {
 std::vector<Isa> available_isas() {
   std::vector<Isa> isas;
 #ifdef ONNXSHIFT_HAS_WIDE
-  isas.push_back({"wide", wide::cpu_ops});
+  isas.push_back({"wide", wide::ops});
 #endif
 #if defined(ONNXSHIFT_HAS_BASELINE) && defined(__aarch64__)
-  isas.push_back({"neon", baseline::cpu_ops});  // every 64-bit Arm processor has it
+  isas.push_back({"neon", baseline::ops});  // every 64-bit Arm processor has it
 #elif defined(ONNXSHIFT_HAS_BASELINE)
-  isas.push_back({"baseline", baseline::cpu_ops});
+  isas.push_back({"baseline", baseline::ops});
 #endif
 #ifdef ONNXSHIFT_HAS_AVX2
   // Every processor with AVX2 and FMA has F16C, and every one with these AVX-512 parts has BMI2.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    isas.push_back({"avx2", avx2::cpu_ops});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) isas.push_back({"avx2", avx2::ops});
 #endif
 #ifdef ONNXSHIFT_HAS_AVX512
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq")) {
-    isas.push_back({"avx512", avx512::cpu_ops});
+    isas.push_back({"avx512", avx512::ops});
   }
 #endif
   return isas;

@@ -19,10 +19,11 @@ class Drawer {
  public:
   Drawer(std::string_view bytes, const std::vector<Op>& ops) : bytes_(bytes) {
     const Op& op = ops[between(0, ops.size() - 1)];
-    session_ = ops.back().domain == std::string(kSessionDomain) && one_in(3);
+    session_ = op.domain == std::string(kSessionDomain);
+    job_.domain = op.domain;
     job_.op = op.name;
-    job_.dtype = pick({DType::kFloat32, DType::kFloat32, DType::kFloat16, DType::kFloat64});
-    job_.inputs.resize(op.inputs);
+    job_.dtype = op.types[between(0, op.types.size() - 1)];
+    job_.inputs.resize(op.inputs.size());
     constant_ = !one_in(4);
     exact_ = one_in(3);
     noise_.seed(between(1, 256));
@@ -180,7 +181,6 @@ class Drawer {
 
   Images conv() {
     const bool alone = job_.op == "Conv3x3";
-    if (alone && !one_in(16)) job_.dtype = DType::kFloat32;
     const int64_t x_block = block("session_x_block"), channels = round_up(size(1, 36, 150), x_block);
     const int64_t y_block = block("session_y_block"), filters = round_up(size(1, 36, 150), y_block);
     const Shape pads = one_in(2) ? sizes(4, 0, 2, 9) : Shape(4, 1);

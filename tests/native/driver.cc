@@ -11,7 +11,7 @@ namespace {
 
 Array answer(const std::vector<Op>& ops, const Job& job, bool fail_allocations) {
   constexpr int kThreads = 3;
-  const Op op = find_op(ops, job.op);
+  const Op op = find_op(ops, job);
   const Array result = run_twice(op, *op.make_kernel(job.lookup()), job, kThreads);
   for (int64_t failing = 0; fail_allocations; ++failing) {
     // A new kernel, since the first run packs weights.

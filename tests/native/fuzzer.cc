@@ -20,8 +20,7 @@ void compare(const Job& job, const Array& result, const Verdict& expected) {
   double largest = 1;
   for (double value : expected.values)
     largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
-  // Sessions fuse a mask's sigmoid only in float32, and it has that precision.
-  const bool single = job.dtype == DType::kFloat32 || job.attributes.count("session_mask_in_offset");
+  const bool single = job.dtype == DType::kFloat32;
   const double tolerance = largest * (job.dtype == DType::kFloat16 ? 4e-3 : single ? 1e-4 : 1e-11);
   const std::vector<double> values = values_of(result, job.dtype);
   for (size_t index = 0; index < values.size(); ++index) {
@@ -64,7 +63,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view choices(reinterpret_cast<const char*>(data + 2), size - 2);
   std::unique_ptr<Kernel> kernel;
   for (const Job& job : draw_jobs(choices, ops, data[1] % 4 ? 1 : 2)) {
-    check(find_op(ops, job.op), kernel, job, data[1] / 4);
+    check(find_op(ops, job), kernel, job, data[1] / 4);
   }
   return 0;
 }

@@ -47,7 +47,7 @@ Attributes::Value read_value(std::istream& in) {
 }  // namespace
 
 Attributes Job::lookup() const {
-  return Attributes([this](const char* name) {
+  return Attributes(domain, [this](const char* name) {
     const auto found = attributes.find(name);
     return found == attributes.end() ? std::nullopt : std::optional(found->second);
   });
@@ -76,7 +76,7 @@ void write_array(std::ostream& out, const Array& array) {
 }
 
 std::string describe(const Job& job) {
-  std::string text = job.op + " float" + to_text(8 * size_of(job.dtype));
+  std::string text = job.domain + "::" + job.op + " " + name_of(job.dtype);
   for (const Array& input : job.inputs) text += " " + to_text(input.shape) + (input.constant ? "const" : "");
   for (const auto& [name, value] : job.attributes) {
     text += " " + name + "=";

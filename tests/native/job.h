@@ -19,7 +19,7 @@ struct Array {
 };
 
 struct Job {
-  std::string op;
+  std::string op, domain = kDomain;
   DType dtype = DType::kFloat32;
   std::map<std::string, Attributes::Value> attributes;
   std::vector<Array> inputs;

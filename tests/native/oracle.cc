@@ -283,7 +283,6 @@ Verdict conv(const Node& node) {
     node.activate(y);
     return stored(blur(node, y), false, block);
   }
-  need(node.job.dtype == DType::kFloat32);
   if (node.has(3)) {
     const Image addend = node.image(3, false, block);
     need(addend.shape(false) == y.shape(false));

@@ -18,27 +18,27 @@ void* Host::allocate_output(const Shape& shape) {
   return output = allocate(checked_product(shape) * size_of(dtype));
 }
 
-Op find_op(const std::vector<Op>& ops, const std::string& name) {
+Op find_op(const std::vector<Op>& ops, const Job& job) {
   for (const Op& op : ops) {
-    if (op.name == name) return op;
+    if (op.domain == job.domain && op.name == job.op) return op;
   }
-  fail("there is no op ", name);
+  fail("there is no op ", job.op, " in ", job.domain);
 }
 
 Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& conditions) {
   const std::unique_ptr<Host> host = make_host(conditions);
-  host->dtype = job.dtype;
-  Inputs inputs(op.inputs, Tensor{nullptr, job.dtype});
-  for (size_t index = 0; index < std::min(op.inputs, job.inputs.size()); ++index) {
+  host->dtype = op.output.given(job.dtype);
+  Inputs inputs = op.absent_inputs(job.dtype);
+  for (size_t index = 0; index < std::min(inputs.size(), job.inputs.size()); ++index) {
     const Array& input = job.inputs[index];
-    inputs[index] = {input.bytes.empty() ? nullptr : host->upload(input.bytes), job.dtype, input.shape,
-                     input.constant};
+    inputs[index] = {input.bytes.empty() ? nullptr : host->upload(input.bytes), inputs[index].dtype,
+                     input.shape, input.constant};
   }
   kernel.run(inputs, *host);
   if (host->output_shape != op.output_shape(job.lookup(), inputs)) {
     fault("the output's shape is not the inferred one: " + describe(job));
   }
-  const int64_t bytes = checked_product(host->output_shape) * size_of(job.dtype);
+  const int64_t bytes = checked_product(host->output_shape) * size_of(host->dtype);
   return {host->output_shape, host->download(host->output, bytes)};
 }
 

@@ -6,7 +6,7 @@
 
 namespace onnxshift::testing {
 
-Op find_op(const std::vector<Op>& ops, const std::string& name);
+Op find_op(const std::vector<Op>& ops, const Job& job);
 
 // The shape of the result must be the one that the op infers.
 Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& conditions);

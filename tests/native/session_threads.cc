@@ -26,6 +26,8 @@ int main(int, char** arguments) {
   // The runtime is not instrumented, so the locks of its thread pool and its arena would be invisible.
   options.SetIntraOpNumThreads(1).DisableCpuMemArena().RegisterCustomOpsLibrary(arguments[1]);
   for (int round = 0; round < 5; ++round) {
+    options = options.Clone();
+    options.RegisterCustomOpsLibrary(arguments[1]);  // a clone has our ops already, and this must be harmless
     Ort::Session session(env, arguments[2], options);
     std::vector<std::future<std::vector<float>>> results;
     for (int index = 0; index < 8; ++index) {

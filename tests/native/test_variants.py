@@ -68,6 +68,12 @@ def test_the_driver_reports_a_refusal_and_goes_on(wide):
 
 
 @pytest.mark.toolchain
+@pytest.mark.parametrize(("number", "refusal"), [(6, "no kernel for int32"), (16, "type 16 is unknown")])
+def test_a_type_is_never_taken_for_another(wide, number, refusal):
+    assert refusal in run(*wide, input=f"BlurPool {number} 1 kernel_shape ints 1 3 1 0 3 1 1 1 4 abcd ")
+
+
+@pytest.mark.toolchain
 def test_neon():
     need("qemu-aarch64")
     settings = {

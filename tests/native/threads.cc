@@ -24,7 +24,7 @@ int main(int, char** arguments) {
     }
     if (jobs.size() < 8) continue;
 
-    const Op op = find_op(ops, jobs[0].op);
+    const Op op = find_op(ops, jobs[0]);
     const std::unique_ptr<Kernel> kernel = op.make_kernel(jobs[0].lookup());
     std::promise<void> start;
     std::vector<std::future<Array>> results;

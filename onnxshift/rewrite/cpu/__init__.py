@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import onnx_ir as ir
 
+from onnxshift.opset import DOMAIN
 from onnxshift.opset._nodes import fix_names
 from onnxshift.rewrite.cpu import blocked, fields, runtime, winograd
 from onnxshift.rewrite.graph import is_op
@@ -14,6 +15,15 @@ def specialize(model: ir.Model, files: ExitStack) -> ir.Model:
 
     It may keep its weights in temporary files, which last until `files` closes.
     """
+    tuned = _tune(model, files)
+    for node in tuned.graph:
+        if node.domain == DOMAIN and any(name.startswith("session_") for name in node.attributes):
+            node.domain = winograd.SESSION_DOMAIN
+            tuned.opset_imports[node.domain] = 1
+    return tuned
+
+
+def _tune(model: ir.Model, files: ExitStack) -> ir.Model:
     if not any(is_op(node, "Conv") and node.outputs[0].dtype == ir.DataType.FLOAT for node in model.graph):
         return model
     fields.merge(model)

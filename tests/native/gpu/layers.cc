@@ -53,15 +53,17 @@ extern "C" const char* layer_open(const char* text, size_t length, void* const* 
     std::istringstream in({text, length});
     const testing::Job job = testing::read_job(in).value();
     auto layer = std::make_unique<Layer>();
-    Inputs constants;
-    for (const testing::Array& input : job.inputs) {
-      layer->inputs.push_back({*tensors++, job.dtype, input.shape, input.constant});
-      constants.push_back(input.constant ? layer->inputs.back() : Tensor{nullptr, job.dtype});
+    const Op op = testing::find_op(gpu::ops(), job);
+    Inputs constants = op.absent_inputs(job.dtype);
+    for (size_t index = 0; index < job.inputs.size(); ++index) {
+      const testing::Array& input = job.inputs[index];
+      layer->inputs.push_back({*tensors++, constants[index].dtype, input.shape, input.constant});
+      if (input.constant) constants[index] = layer->inputs.back();
     }
     layer->runtime.take = allocate;
     layer->runtime.output = *tensors;
     layer->runtime.where = {stream, use_tf32 != 0};
-    layer->kernel = testing::find_op(gpu::ops(), job.op).make_kernel(job.lookup());
+    layer->kernel = op.make_kernel(job.lookup());
     layer->kernel->load(constants, layer->runtime);
     gpu::finish(layer->runtime.where);
     *opened = layer.release();

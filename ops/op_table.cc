@@ -1,0 +1,53 @@
+// Every op, once. This file is compiled for each instruction set and for CUDA, and a kernel's name means the
+// class in that target's namespace.
+#include "core/op.h"
+
+#ifdef ONNXSHIFT_TARGET_IS_GPU
+#include "blur_pool/gpu.h"
+#include "conv/gpu.h"
+#include "deform_conv/gpu.h"
+#include "roi_pool/gpu.h"
+#define CPU_ONLY(...) nullptr, false
+#else
+#include "blur_pool/cpu.h"
+#include "conv/cpu.h"
+#include "deform_conv/cpu.h"
+#include "roi_pool/cpu.h"
+#define CPU_ONLY(...) make<__VA_ARGS__>, false
+#endif
+#define CPU_AND_CUDA(...) make<__VA_ARGS__>, true
+
+ONNXSHIFT_TARGET_BEGIN
+
+std::vector<Op> ops() {
+  const std::vector<DType> floats = {DType::kFloat32, DType::kFloat16, DType::kFloat64};
+  constexpr Type T;
+  constexpr bool kOptional = false, kTunable = true;
+  // clang-format off
+  std::vector<Op> table = {
+      {kDomain, "BlurPool", floats, {{"X", T}, {"scale", T, kOptional}, {"bias", T, kOptional}}, T, 0,
+       infer<BlurAttributes, false>, CPU_AND_CUDA(BlurKernel, false), kTunable},
+      {kDomain, "MaxBlurPool", floats, {{"X", T}, {"scale", T, kOptional}, {"bias", T, kOptional}}, T, 0,
+       infer<BlurAttributes, true>, CPU_AND_CUDA(BlurKernel, true), kTunable},
+      {kDomain, "DeformConv", floats,
+       {{"X", T}, {"W", T}, {"offset", T}, {"B", T, kOptional}, {"mask", T, kOptional}}, T, 0,
+       infer<DeformAttributes>, CPU_AND_CUDA(DeformKernel), kTunable},
+      {kDomain, "ConvBlurPool", floats, {{"X", T}, {"W", T}, {"B", T, kOptional}}, T, 0,
+       infer<ConvBlurAttributes>, CPU_AND_CUDA(ConvBlurKernel), kTunable},
+      {kDomain, "DeformRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
+       infer<RoiAttributes, false>, CPU_AND_CUDA(RoiKernel, false)},
+      {kDomain, "DeformPSRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
+       infer<RoiAttributes, true>, CPU_AND_CUDA(RoiKernel, true)},
+      {kSessionDomain, "Conv3x3", {DType::kFloat32},
+       {{"X", T}, {"W", T}, {"B", T, kOptional}, {"addend", T, kOptional}}, T, 0,
+       infer<Conv3x3Attributes>, CPU_ONLY(Conv3x3Kernel)},
+  };
+  // clang-format on
+#ifdef ONNXSHIFT_TARGET_IS_GPU
+  return with_cuda_kernels(table);
+#else
+  return with_tuned_variants(table);
+#endif
+}
+
+ONNXSHIFT_TARGET_END
