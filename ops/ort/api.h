@@ -77,6 +77,7 @@ enum OrtOpAttrType : int;
   X(194, OrtStatus*, GetTensorMemoryInfo, const OrtValue*, const OrtMemoryInfo**) \
   X(225, void, MemoryInfoGetDeviceType, const OrtMemoryInfo*, OrtMemoryInfoDeviceType*) \
   X(237, OrtStatus*, HasSessionConfigEntry, const OrtSessionOptions*, const char*, int*) \
+  X(238, OrtStatus*, GetSessionConfigEntry, const OrtSessionOptions*, const char*, char*, size_t*) \
   X(249, OrtStatus*, KernelInfoGetConstantInput_tensor, const OrtKernelInfo*, size_t, int*, const OrtValue**) \
   X(265, OrtStatus*, KernelContext_GetResource, const OrtKernelContext*, int, int, void**) \
   X(267, OrtStatus*, ShapeInferContext_GetInputCount, const OrtShapeInferContext*, size_t*) \

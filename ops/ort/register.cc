@@ -82,15 +82,21 @@ struct Entry : CustomOp {
   }
 };
 
+using Version = std::pair<int, int>;
+
+Version parse_version(const char* text) {
+  Version version;
+  std::sscanf(text, "%d.%d", &version.first, &version.second);
+  return version;
+}
+
 struct Registry {
   std::deque<Entry> entries;
   std::map<std::string, OrtCustomOpDomain*> domains;
 
-  explicit Registry(const char* runtime_version) {
+  explicit Registry(Version runtime) {
     // Up to 1.23, the runtime crashes if an op with a shape function has an omitted input in the middle.
-    int major = 0, minor = 0;
-    std::sscanf(runtime_version, "%d.%d", &major, &minor);
-    const bool with_shapes = major > 1 || minor > 23;
+    const bool with_shapes = runtime > Version{1, 23};
     for (const Provider& provider : providers()) {
       for (const Op& op : provider.ops()) {
         OrtCustomOpDomain*& domain = domains[op.domain];
@@ -117,13 +123,30 @@ int count_marks(const OrtSessionOptions* options) {
   }
 }
 
-void register_ops(OrtSessionOptions* options, const char* runtime_version) {
-  const int marks = count_marks(options);
+// A mark holds the address of the options that got it, which tells a clone from its original.
+std::string address_of(const OrtSessionOptions* options) {
+  return to_text(reinterpret_cast<uintptr_t>(options));
+}
+
+bool is_inherited(const OrtSessionOptions* options, int index) {
+  char address[32];
+  size_t size = sizeof address;
+  check(GetSessionConfigEntry(options, mark(index).c_str(), address, &size));
+  return address != address_of(options);
+}
+
+void register_ops(OrtSessionOptions* options, Version runtime) {
+  int marks = count_marks(options);
+  const auto add_mark = [&] {
+    check(AddSessionConfigEntry(options, mark(marks++).c_str(), address_of(options).c_str()));
+  };
+  // Before 1.22, a clone loses the domains too.
+  if (marks % 2 && runtime < Version{1, 22} && is_inherited(options, marks - 1)) add_mark();
   if (marks % 2) return;
   // Sessions point into it for as long as they live, which can be past the end of main.
-  static const Registry& registry = *new Registry(runtime_version);
+  static const Registry& registry = *new Registry(runtime);
   for (const auto& [name, domain] : registry.domains) check(AddCustomOpDomain(options, domain));
-  check(AddSessionConfigEntry(options, mark(marks).c_str(), "1"));
+  add_mark();
 }
 
 }  // namespace
@@ -142,7 +165,7 @@ ONNXSHIFT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
   return guarded([&] {
     onnxshift::require(supported, "onnxshift needs ONNX Runtime 1.20 or newer, got ",
                        base->GetVersionString());
-    register_ops(options, base->GetVersionString());
+    register_ops(options, parse_version(base->GetVersionString()));
   });
 }
 

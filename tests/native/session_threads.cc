@@ -27,7 +27,8 @@ int main(int, char** arguments) {
   options.SetIntraOpNumThreads(1).DisableCpuMemArena().RegisterCustomOpsLibrary(arguments[1]);
   for (int round = 0; round < 5; ++round) {
     options = options.Clone();
-    options.RegisterCustomOpsLibrary(arguments[1]);  // a clone has our ops already, and this must be harmless
+    // Whether a clone has our ops already depends on the runtime. Either way this must work.
+    options.RegisterCustomOpsLibrary(arguments[1]).RegisterCustomOpsLibrary(arguments[1]);
     Ort::Session session(env, arguments[2], options);
     std::vector<std::future<std::vector<float>>> results;
     for (int index = 0; index < 8; ++index) {
