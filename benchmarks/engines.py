@@ -10,8 +10,8 @@ import onnx
 import openvino
 
 import onnxshift
-from onnxshift._measure.error import relative_error
-from onnxshift._measure.runtime import RuntimeFailure, open_session, quiet_options, runtime_errors
+from onnxshift.measure.error import relative_error
+from onnxshift.measure.runtime import RuntimeFailure, open_session, quiet_options, runtime_errors
 
 Engine = Callable[[], Any]
 Feeds = Mapping[str, np.ndarray]

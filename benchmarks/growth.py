@@ -13,8 +13,8 @@ import typer
 from benchmarks.engines import in_session
 from benchmarks.tables import print_header, print_row
 from onnxshift import models
-from onnxshift._measure.memory import peak_memory
-from onnxshift._measure.timing import take_turns
+from onnxshift.measure.memory import peak_memory
+from onnxshift.measure.timing import take_turns
 
 # Each takes the factor, and the builder's options. An op that waits for memory starts past the caches.
 ROWS: dict[str, Callable[..., onnx.ModelProto]] = {

@@ -11,7 +11,7 @@ from benchmarks.engines import OPENVINO, OURS, STOCK, Engine, engines, in_sessio
 from benchmarks.tables import milliseconds, print_header, print_row
 from benchmarks.workloads import TABLES, Layer, random_layers
 from onnxshift import models
-from onnxshift._measure.timing import take_turns
+from onnxshift.measure.timing import take_turns
 
 
 def build(layer: Layer) -> onnx.ModelProto:

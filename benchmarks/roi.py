@@ -14,9 +14,9 @@ import typer
 
 from benchmarks.engines import OPENVINO, OURS, STOCK, Engine, in_openvino, in_session
 from benchmarks.tables import milliseconds, print_header, print_row
-from onnxshift._cases import Case
-from onnxshift._measure.error import relative_error
-from onnxshift._measure.timing import take_turns
+from onnxshift.cases import Case
+from onnxshift.measure.error import relative_error
+from onnxshift.measure.timing import take_turns
 
 BINS, STRIDE = 7, 8
 

@@ -6,13 +6,13 @@ Names load on first use, so that a program that only calls `register` never impo
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift._library import get_library_path, register
+from onnxshift.errors import OnnxShiftError
+from onnxshift.library import get_library_path, register
 
 if TYPE_CHECKING:
     from onnxshift import models, opset, reference
-    from onnxshift._session import InferenceSession
     from onnxshift.rewrite import antialias, lower, optimize
+    from onnxshift.session import InferenceSession, patch, unpatch
 
 __all__ = [
     "InferenceSession",
@@ -23,11 +23,20 @@ __all__ = [
     "models",
     "opset",
     "optimize",
+    "patch",
     "reference",
     "register",
+    "unpatch",
 ]
 
-_HOMES = {"InferenceSession": "_session", "antialias": "rewrite", "lower": "rewrite", "optimize": "rewrite"}
+_HOMES = {
+    "InferenceSession": "session",
+    "patch": "session",
+    "unpatch": "session",
+    "antialias": "rewrite",
+    "lower": "rewrite",
+    "optimize": "rewrite",
+}
 _SUBMODULES = ("analysis", "models", "opset", "reference", "torch")
 
 
@@ -37,3 +46,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES})

@@ -7,7 +7,8 @@ import pytest
 
 import onnxshift
 from onnxshift import opset
-from onnxshift._cases import Case
+from onnxshift.cases import Case
+from onnxshift.spec import SPECS
 
 RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 needs_standard_deform_conv = pytest.mark.skipif(
@@ -46,7 +47,7 @@ FORMS = {"reference": Case.expected, "body": body, "kernel": kernel}
 
 def case_of(op_type, *inputs, **attributes):
     """A case whose inputs are all fed."""
-    absent = (None,) * (len(onnxshift.reference.SPECS[op_type].INPUTS) - len(inputs))
+    absent = (None,) * (len(SPECS[op_type].INPUTS) - len(inputs))
     arrays = tuple(None if x is None else np.asarray(x) for x in inputs)
     return Case(op_type, op_type, arrays + absent, attributes, constant_weights=False)
 

@@ -10,12 +10,15 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift._files import to_proto
-from onnxshift._measure.error import relative_error
+from onnxshift.graph.save import to_proto
+from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import optimize_with_report
+from onnxshift.session import runtime, stages
+from onnxshift.session.options import Request
+from onnxshift.session.providers import Target
 
 TYPE_NAMES = {np.float32: "float", np.float16: "float16", np.float64: "double"}
-STOCK_HAS_DEFORM_CONV = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 25)
+STOCK_HAS_DEFORM_CONV = runtime.HAS_DEFORM_CONV
 
 
 def binomial(channels, *kernel):
@@ -58,6 +61,13 @@ def stock(model):
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def loaded(model, target=None, tune=None):
+    """The model that a session would load, and its report."""
+    request = Request(model.SerializeToString(), onnxruntime.SessionOptions(), tune, {})
+    with stages.prepared(request, target or Target()) as prepared:
+        return onnx.load_from_string(prepared.source), prepared.report
 
 
 def check(model, shape=None, tolerance=1e-5, **feeds):

@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 
 import onnxshift
 from onnxshift import OnnxShiftError
-from onnxshift._measure.error import relative_error
-from onnxshift._measure.runtime import open_session, quiet_options
+from onnxshift.measure.error import relative_error
+from onnxshift.measure.runtime import open_session, quiet_options
 from onnxshift.rewrite.antialiasing import antialias_with_report
 
 DATA = Path(__file__).parent / "data"

@@ -10,7 +10,7 @@ import pytest
 
 import onnxshift
 from onnxshift import analysis
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")

@@ -6,7 +6,10 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift import opset
+from onnxshift import opset, reference
+from onnxshift.library import build_info
+from onnxshift.opset.bodies import BODIES
+from onnxshift.spec import DOMAIN, SPECS
 from tests.forms import assert_right, case_of, run
 
 SESSION_DOMAIN = "ai.onnxshift.session"
@@ -131,3 +134,11 @@ def test_registering_again_leaves_no_profile(tmp_path):
     onnxshift.register(options)
     assert options.enable_profiling and not list(tmp_path.iterdir())
     assert onnxruntime.InferenceSession(BLUR.model().SerializeToString(), options).end_profiling()
+
+
+def test_the_librarys_table_agrees_with_the_spec():
+    listed = {op["name"]: op for op in build_info()["ops"] if op["domain"] == DOMAIN}
+    assert listed.keys() == SPECS.keys() == reference.FUNCTIONS.keys() == BODIES.keys()
+    for name, spec in SPECS.items():
+        assert listed[name]["inputs"] == [each._asdict() for each in spec.INPUTS], name
+        assert (set(listed[name]["types"]), listed[name]["output"]) == (set(spec.TYPES), spec.OUTPUT_TYPE)

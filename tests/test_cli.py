@@ -17,9 +17,9 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift import _cases, cli
-from onnxshift._measure.error import relative_error
-from onnxshift._measure.runtime import runtime_errors
+from onnxshift import cases, cli
+from onnxshift.measure.error import relative_error
+from onnxshift.measure.runtime import runtime_errors
 
 ROOT = Path(__file__).parent.parent
 EXPORTS = ROOT / "tests" / "data" / "exports"
@@ -179,6 +179,23 @@ def test_an_output_that_rounding_decides_is_named_and_not_refused(command, monke
     assert "Not proven: the output 'y'" in out
 
 
+def test_a_wrong_region_beside_a_large_value_is_not_written(command, monkeypatch):
+    text = "g (float[8] x) => (float[8] y) <float[8] k = {{1e9,1e9,1e9,1e9,1e9,1,1,{}}}> {{ y = Mul(x, k) }}"
+    wrong = onnxshift.rewrite.optimize_with_report(save("wrong.onnx", text.format("1.01")))
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: wrong)
+    out = command("optimize", save("in.onnx", text.format("1")), "-o", "out.onnx", status=1)
+    assert re.search(r"1 of 8 elements, such as \S+ for \S+ at \[7\]", out)
+
+
+def test_a_file_that_is_wrong_without_the_library_is_not_written(command, monkeypatch):
+    model, report = onnxshift.rewrite.optimize_with_report(BLUR)
+    (body,) = model.functions.values()
+    body.append(negated := ir.node("Neg", body.outputs[:], outputs=[ir.Value(name="negated")]))
+    body.outputs[0] = negated.outputs[0]
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: (model, report))
+    assert "without the library, the output" in command("optimize", BLUR, "-o", "out.onnx", status=1)
+
+
 def test_optimize_reads_a_hugging_face_cache(command):
     snapshot, blobs = Path("models--a--b/snapshots/1"), Path("models--a--b/blobs")
     snapshot.mkdir(parents=True)
@@ -286,12 +303,12 @@ def test_demo_checks_and_times_its_models(command, monkeypatch):
 
 
 def test_check_passes_and_can_fail(command, monkeypatch):
-    cases = tuple({case.op_type: case for case in _cases.table()}.values())
-    monkeypatch.setattr(_cases, "table", lambda: cases)
-    assert f"All {len(cases)} cases match" in command("check")
-    right = _cases.Case.expected
-    monkeypatch.setattr(_cases.Case, "expected", lambda case: right(case) + (case is cases[0]))
-    assert f"1 of {len(cases)} cases failed" in command("check", status=1)
+    few = tuple({case.op_type: case for case in cases.table()}.values())
+    monkeypatch.setattr(cases, "table", lambda: few)
+    assert f"All {len(few)} cases match" in command("check")
+    right = cases.Case.expected
+    monkeypatch.setattr(cases.Case, "expected", lambda case: right(case) + (case is few[0]))
+    assert f"1 of {len(few)} cases failed" in command("check", status=1)
 
 
 def test_check_never_passes_on_another_provider(command, monkeypatch):
@@ -300,9 +317,9 @@ def test_check_never_passes_on_another_provider(command, monkeypatch):
     assert "no provider 'cuda'" in command("check", "--provider", "cuda", status=1)
     # A provider that is listed and cannot start leaves the runtime on the CPU.
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr(_cases, "table", lambda first=_cases.table()[:2]: first)  # noqa: B008
+    monkeypatch.setattr(cases, "table", lambda first=cases.table()[:2]: first)  # noqa: B008
     for has_kernels, cause in ((False, "no kernels for CUDA"), (True, "CUDAExecutionProvider")):
-        monkeypatch.setattr(onnxshift._library, "build_info", lambda cuda=has_kernels: {"cuda": cuda})
+        monkeypatch.setattr(onnxshift.library, "build_info", lambda cuda=has_kernels: {"cuda": cuda})
         assert cause in command("check", "--provider", "cuda", status=1)
 
 

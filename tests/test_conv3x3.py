@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift._library import build_info
+from onnxshift.library import build_info
 from tests.forms import session
 from tests.native.build import ROOT, run
 

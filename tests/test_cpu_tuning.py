@@ -1,7 +1,7 @@
 """What a CPU session does on top of `optimize`: merged offset convolutions, the blocked layout, Winograd."""
 
 import collections
-import contextlib
+import platform
 
 import numpy as np
 import onnx
@@ -10,35 +10,31 @@ import pytest
 
 import onnxshift
 from onnxshift import models, opset
-from onnxshift._files import load_model
-from onnxshift._measure.error import relative_error
-from onnxshift._session_model import session_model
-from onnxshift.rewrite import cpu, optimize_ir
-from onnxshift.rewrite.cpu.runtime import block_size
+from onnxshift.measure.error import relative_error
+from onnxshift.session.tuning import compiler
+from tests.rewriting import STOCK_HAS_DEFORM_CONV, loaded, stock
 
-needs_blocks = pytest.mark.skipif(block_size() is None, reason="the runtime has no blocked layout here")
+needs_blocks = pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason="the runtime has its blocked layout on x86 only"
+)
 SMALL, PARSED = (2, 32, 19, 23), (1, 32, 17, 21)
 
 
 def tuned_ops(model):
-    model = load_model(model)
-    optimize_ir(model, fuse_blocked=True)
-    opset.complete(model)
-    with contextlib.ExitStack() as files:
-        return collections.Counter(node.op_type for node in cpu.specialize(model, files).graph)
+    tuned, report = loaded(model)
+    assert report.tuned, report.why_not_tuned
+    return collections.Counter(node.op_type for node in tuned.graph.node)
 
 
-def assert_same_as_reference(model):
-    """The oracle is the numpy reference for our layers, and onnx's own evaluator for the rest."""
+def assert_same_as_stock(model):
+    """A runtime without DeformConv runs that layer as GridSample."""
     x = np.random.default_rng(0).standard_normal(PARSED, np.float32)
     feeds = {"x": x} if model.graph.name == "g" else models.example_inputs(model)
-    fused = onnxshift.optimize(model)
-    del fused.functions[:]
-    expected = onnx.reference.ReferenceEvaluator(fused, new_ops=onnxshift.reference.OPS).run(None, feeds)
-    assert (
-        relative_error(onnxshift.InferenceSession(model.SerializeToString()).run(None, feeds), expected)
-        < 1e-5
-    )
+    judge = stock(model if STOCK_HAS_DEFORM_CONV else onnxshift.lower(model, deform_conv=False))
+    session = onnxshift.InferenceSession(model.SerializeToString())
+    assert session.report.tuned, session.report.why_not_tuned
+    for got, expected in zip(session.run(None, feeds), judge.run(None, feeds), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4 * expected.std())
 
 
 def parse(body, outputs="y", **weights):
@@ -63,7 +59,7 @@ def blur_filter(channels):
     ("build", "reorders"),
     [
         (lambda **o: models.resnet((1, 3, 67, 75), 10, width=16, classes=5, **o), 1),
-        (lambda **o: models.resnet((1, 3, 40, 33), 10, width=16, classes=5, deformable=True, **o), 1),
+        (lambda **o: models.resnet((1, 3, 64, 53), 10, width=16, classes=5, deformable=True, **o), 1),
         (lambda **o: models.centernet_neck(SMALL, (16, 48), **o), 1),
         (lambda **o: models.birefnet_pyramid(SMALL, 16, (1, 3, 5), **o), 2),
     ],
@@ -74,20 +70,20 @@ def test_a_network_is_reordered_only_at_its_ends(build, reorders, dynamic):
     assert ops["ReorderInput"] + ops["ReorderOutput"] == reorders
     assert ops["Conv3x3"] > 0
     assert ops["Sigmoid"] == ops["MaxPool"] == 0
-    assert_same_as_reference(model)
+    assert_same_as_stock(model)
 
 
 @pytest.mark.parametrize("channels", [4, 20, 24, 32, 37])
 @pytest.mark.parametrize("filters", [3, 16, 40])
 def test_channels_that_fill_no_block(channels, filters):
-    assert_same_as_reference(models.centernet_neck((1, channels, 14, 13), (filters, channels)))
+    assert_same_as_stock(models.centernet_neck((1, channels, 14, 13), (filters, channels)))
     body = f"""a = Conv(x, first)
                b = Conv<group={channels}, strides=[2, 2], pads=[1, 1, 1, 1]>(a, blur, bias)
                y = Conv(b, last)"""
     weights = {"first": (channels, 32, 1, 1), "bias": (channels,), "last": (filters, channels, 1, 1)}
     model = parse(body, outputs="y, b", blur=blur_filter(channels), **weights)
     assert tuned_ops(model)["BlurPool"] == 1
-    assert_same_as_reference(model)
+    assert_same_as_stock(model)
 
 
 PACKED = """all = Conv<pads=[1, 1, 1, 1]>(x, field, field_bias)
@@ -104,12 +100,12 @@ PACKED_WEIGHTS = {"field": (27, 32, 3, 3), "field_bias": (27,), "w": (16, 32, 3,
 def test_a_split_convolution_feeds_the_layer_directly_unless_something_else_reads_it(order, outputs):
     model = parse(PACKED.format(order=order), outputs=outputs, gain=np.float32(2), **PACKED_WEIGHTS)
     assert tuned_ops(model)["Split"] == (outputs != "y")
-    assert_same_as_reference(model)
+    assert_same_as_stock(model)
 
 
 def test_saturated_mask_logits():
     weights = PACKED_WEIGHTS | {"field_bias": np.float32([0] * 18 + [-1e4, -90, -20, -5, 0, 5, 20, 90, 1e4])}
-    assert_same_as_reference(parse(PACKED.format(order="a, b"), gain=np.float32(1), **weights))
+    assert_same_as_stock(parse(PACKED.format(order="a, b"), gain=np.float32(1), **weights))
 
 
 def test_padding_does_not_hide_offsets_of_the_wrong_depth():
@@ -157,7 +153,7 @@ def test_subgraphs_with_convolutions_of_their_own():
                top = ReduceMax<keepdims=0>(c0)
                flag = Cast<to=9>(top)
                y = If(flag)<then_branch=one {branch}, else_branch=two {branch}>"""
-    assert_same_as_reference(parse(body, w=(32, 32, 3, 3), blur=blur_filter(32)))
+    assert_same_as_stock(parse(body, w=(32, 32, 3, 3), blur=blur_filter(32)))
 
 
 def test_a_model_whose_only_custom_nodes_come_from_tuning():
@@ -178,17 +174,66 @@ def test_a_blocked_blur_is_fused_only_where_the_reorders_can_go(quantized):
     tail = "q = QuantizeLinear(c, step) y = DequantizeLinear(q, step)" if quantized else "y = Abs(c)"
     body = f"a = Conv(x, w) b = Conv<group=32>(a, blur) c = Conv(b, w) {tail}"
     model = parse(body, w=(32, 32, 1, 1), blur=blur_filter(32), step=np.float32(0.1))
-    with session_model(model.SerializeToString(), onnxruntime.SessionOptions(), []) as content:
-        nodes = onnx.load_from_string(content).graph.node
-    assert [node.op_type for node in nodes].count("BlurPool") == (not quantized)
+    assert [node.op_type for node in loaded(model)[0].graph.node].count("BlurPool") == (not quantized)
 
 
-def test_a_session_with_optimizers_turned_off_is_not_tuned(monkeypatch):
-    monkeypatch.setattr(cpu, "specialize", lambda *_: pytest.fail("the session was tuned"))
-    model = models.centernet_neck(SMALL, (16,))
+def options_with(**settings):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    for name, value in settings.items():
+        options.add_session_config_entry(name, value) if "." in name else setattr(options, name, value)
+    return options
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords", "reason"),
+    [
+        ({}, {"tune": False}, "tune=False"),
+        ({"graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED}, {}, "are off"),
+        ({}, {"disabled_optimizers": {"NchwcTransformer"}}, "are disabled"),
+        ({"optimization.disable_specified_optimizers": "ConvBNFusion"}, {}, "disable_specified"),
+    ],
+)
+def test_the_report_says_why_a_session_is_not_tuned(settings, keywords, reason):
+    model = models.centernet_neck(SMALL, (16,))
     feeds, content = models.example_inputs(model), model.SerializeToString()
-    first = onnxshift.InferenceSession(content, options).run(None, feeds)
-    second = onnxshift.InferenceSession(content, disabled_optimizers={"NchwcTransformer"}).run(None, feeds)
-    assert relative_error(first, second) < 1e-6
+    session = onnxshift.InferenceSession(content, options_with(**settings), **keywords)
+    assert not session.report.tuned
+    assert reason in session.report.why_not_tuned
+    assert [fusion.op_type for fusion in session.report.fused] == ["DeformConv"]
+    expected = stock(onnxshift.lower(model, deform_conv=False)).run(None, feeds)
+    np.testing.assert_allclose(session.run(None, feeds), expected, atol=1e-4)
+
+
+@needs_blocks
+def test_tune_true_takes_a_model_with_none_of_our_layers():
+    model = models.resnet((1, 3, 67, 75), 10, blur=0, width=16, classes=5)
+    feeds, content = models.example_inputs(model), model.SerializeToString()
+    assert "tune=True" in onnxshift.InferenceSession(content).report.why_not_tuned
+    assert "Conv3x3" in [node.op_type for node in loaded(model, tune=True)[0].graph.node]
+    session = onnxshift.InferenceSession(content, tune=True)
+    assert session.report.tuned
+    np.testing.assert_allclose(session.run(None, feeds), stock(model).run(None, feeds), atol=1e-4)
+
+
+def test_a_failure_while_tuning_leaves_a_fused_session_and_a_reason(monkeypatch):
+    monkeypatch.setattr(compiler, "_chosen", [(lambda *_: 1 / 0, 8)])
+    model = models.resnet((1, 3, 40, 33), 10, width=16, classes=5)
+    session, feeds = onnxshift.InferenceSession(model.SerializeToString()), models.example_inputs(model)
+    assert "division by zero" in session.report.why_not_tuned
+    assert session.report.fused
+    np.testing.assert_allclose(session.run(None, feeds), stock(model).run(None, feeds), atol=1e-4)
+
+
+def test_layers_that_share_weights_still_share_them():
+    step = """o{0} = Conv<pads=[1,1,1,1]>(h{0}, field) l{0} = Conv<pads=[1,1,1,1]>(h{0}, gate)
+        m{0} = Sigmoid(l{0}) d{0} = DeformConv<pads=[1,1,1,1]>(h{0}, w, o{0}, , m{0}) n{0} = Mul(d{0}, gain)
+        c{0} = Conv<pads=[1,1,1,1]>(n{0}, v) h{1} = Relu(c{0})"""
+    weights = {"field": (18, 32, 3, 3), "gate": (9, 32, 3, 3), "gain": (32, 1, 1)}
+    weights |= dict.fromkeys("wv", (32, 32, 3, 3))
+
+    def tuned_bytes(steps):
+        body = "h0 = Abs(x) " + " ".join(step.format(index, index + 1) for index in range(steps))
+        tuned, _ = loaded(parse(body, f"float[?,?,?,?] h{steps}", **weights))
+        return sum(len(tensor.raw_data) for tensor in tuned.graph.initializer)
+
+    assert tuned_bytes(12) < 1.2 * tuned_bytes(2)

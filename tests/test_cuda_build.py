@@ -19,7 +19,7 @@ pytestmark = pytest.mark.toolchain
 NO_SPILLS = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"
 RUN_CASES = """
 import sys, onnxruntime, onnxshift
-from onnxshift._cases import table
+from onnxshift.cases import table
 assert sys.argv[1] in onnxruntime.get_available_providers()
 for case in [case for case in table() if case.x.itemsize < 8][::20]:  # the CPU has no float64 Conv
     model, providers = case.model().SerializeToString(), [(sys.argv[1], {"use_tf32": "0"})]
@@ -30,13 +30,11 @@ for case in [case for case in table() if case.x.itemsize < 8][::20]:  # the CPU 
 print("all right")
 """
 LOWER = """
-import onnx, onnxruntime
-from onnxshift import _session_model
-from onnxshift._cases import table
-_session_model.build_info = lambda: {"cuda": None}
-source, options = table("DeformConv")[0].model().SerializeToString(), onnxruntime.SessionOptions()
-with _session_model.session_model(source, options, ["CUDAExecutionProvider"]) as model:
-    print(*(node.domain + node.op_type for node in onnx.load_from_string(model).graph.node))
+from onnxshift.cases import table
+from onnxshift.session.providers import target_of
+from tests.rewriting import loaded
+model, _ = loaded(table("DeformConv")[0].model(), target_of({"CUDAExecutionProvider": {}}, trusts_cuda=False))
+print(*(node.domain + node.op_type for node in model.graph.node))
 """
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.checks import sanitize
-from onnxshift._cases import Case, random_case
-from onnxshift.reference import SPECS
+from onnxshift.cases import Case, random_case
+from onnxshift.spec import SPECS
 from tests.native.build import BUILDS, ROOT, build, run
 from tests.native.driver import run_cases, wrong_cases
 from tests.native.fuzzing import FLAGS, fuzz

@@ -11,7 +11,7 @@ import pytest
 
 import onnxshift
 from onnxshift import models
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
 from tests import forms
 from tests.native.build import ROOT, build, need, run, runtime_headers, runtime_prefix
 

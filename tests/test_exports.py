@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift._files import load_model
-from onnxshift._measure.error import relative_error
+from onnxshift.graph.load import load_model
+from onnxshift.measure.error import relative_error
 from tests.rewriting import STOCK_HAS_DEFORM_CONV, our_ops
 
 EXPORTS = Path(__file__).parent / "data" / "exports"

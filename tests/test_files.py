@@ -19,7 +19,9 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from onnxshift import OnnxShiftError, models
-from onnxshift._files import load_model, runnable, save, save_model, staged_model, to_proto
+from onnxshift.graph import save
+from onnxshift.graph.load import load_model
+from onnxshift.graph.save import runnable, save_model, staged_model, to_proto
 
 X = np.random.default_rng(0).standard_normal((2, 40)).astype(np.float32)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12345\n"

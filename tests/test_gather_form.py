@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 import onnxshift
 from onnxshift import models
-from onnxshift._files import load_model, to_proto
-from onnxshift._measure.error import relative_error
+from onnxshift.graph.build import Builder
+from onnxshift.graph.load import load_model
+from onnxshift.graph.save import to_proto
+from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import optimize_ir
-from onnxshift.rewrite.graph import add_constant
 from tests.forms import run, session
 from tests.rewriting import build, noise, our_ops, stock
 
@@ -50,7 +51,7 @@ def operand(index, change):
         node.resize_inputs(max(index + 1, len(node.inputs)))
         old = node.inputs[index]
         new = change(old.const_value.numpy().copy()) if callable(change) else change
-        node.replace_input_with(index, add_constant(node, "edited", np.asarray(new)))
+        node.replace_input_with(index, Builder(node).constant(np.asarray(new)))
 
     return edit
 
@@ -133,7 +134,7 @@ CHANGES = {
     "a lower clip bound": ("Clip", 1, operand(1, 1), "Clip"),
     "an upper clip bound": ("Clip", 3, operand(2, 5), "Clip"),
     "a corner two pixels on": ("Add", 1, operand(1, 2), "Add"),
-    "a pad value": ("Pad", 0, operand(2, np.float32(0.5)), "not padded with zeros"),
+    "a pad value": ("Pad", 0, operand(2, np.float32(0.5)), "pad value is not zero"),
     "reflection": ("Pad", 0, attribute(mode="reflect"), "not padded with zeros"),
     "an open side": ("Pad", 0, operand(1, [0, 0, 0, 1, 0, 0, 2, 1]), "four sides"),
     "swapped terms of a share": ("Sub", 1, swap_inputs, "Sub"),

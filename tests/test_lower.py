@@ -10,8 +10,8 @@ import pytest
 from onnx import parser
 
 from onnxshift import OnnxShiftError, lower, models, opset, reference
-from onnxshift._cases import table
-from onnxshift._measure.error import relative_error
+from onnxshift.cases import table
+from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import lower_ir
 from tests.forms import RUNTIME_VERSION, assert_right, each, one_variant_of_each, run, session
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxshift import OnnxShiftError, lower, models, opset
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
 from tests.forms import run, session
 
 SMALL = {

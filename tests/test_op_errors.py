@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from onnxshift import OnnxShiftError, opset, reference
-from onnxshift._cases import table
+from onnxshift.cases import table
 from tests.forms import RUNTIME_VERSION, assert_right, each, one_variant_of_each, run, session
 
 _SHAPES = {
@@ -31,11 +31,11 @@ _WRONG_SHAPES = [
     ("BlurPool", "bias", (1,), (4, 1)),
     ("BlurPool", "bias", (2, 2), (4, 2)),
     ("MaxBlurPool", "X", (1, 4, 1, 7), (2, 1)),
-    ("ConvBlurPool", "W", (6, 5, 3, 3), (4, 5)),
+    ("ConvBlurPool", "X", (1, 5, 6, 7), (4, 5)),
     ("ConvBlurPool", "W", (6, 4, 1, 9), (3, 9)),
     ("ConvBlurPool", "B", (5,), (6, 5)),
     ("DeformConv", "X", (1, 4, 2, 7), (3, 2)),
-    ("DeformConv", "W", (6, 2, 3, 3), (4, 2)),
+    ("DeformConv", "X", (1, 2, 6, 7), (4, 2)),
     ("DeformConv", "offset", (1, 36, 4, 5), (18, 36)),
     ("DeformConv", "offset", (1, 18, 5, 4), (4, 5)),
     ("DeformConv", "offset", (2, 18, 4, 5), (1, 2)),
@@ -106,16 +106,16 @@ def assert_names(error, op_type, name, *values):
 @pytest.mark.parametrize(("op_type", "name", "shape", "numbers"), _WRONG_SHAPES)
 def test_wrong_shape(op_type, name, shape, numbers):
     good, bad = feeds_for(op_type), feeds_for(op_type, **{name: shape})
-    spec, model = reference.SPECS[op_type], shapeless_model(op_type)
+    model = shapeless_model(op_type)
     with pytest.raises(OnnxShiftError) as error:
-        spec.run(list(bad.values()), defaults(op_type))
+        reference.FUNCTIONS[op_type](*bad.values(), **defaults(op_type))
     assert_names(error, op_type, name, *numbers)
 
     kernel = session(model, library=True)
     with pytest.raises(Exception, match=op_type) as error:
         kernel.run(None, bad)
     assert_names(error, op_type, name, *numbers)
-    expected = spec.run(list(good.values()), defaults(op_type))
+    expected = reference.FUNCTIONS[op_type](*good.values(), **defaults(op_type))
     np.testing.assert_allclose(kernel.run(None, good)[0], expected, atol=1e-4)
 
     # A body cannot word a message, but it must not misread the input.
@@ -135,7 +135,7 @@ def test_wrong_shape(op_type, name, shape, numbers):
 def test_wrong_attribute(op_type, name, value, shown):
     feeds = feeds_for(op_type)
     with pytest.raises(OnnxShiftError) as error:
-        reference.SPECS[op_type].run(list(feeds.values()), defaults(op_type) | {name: value})
+        reference.FUNCTIONS[op_type](*feeds.values(), **defaults(op_type) | {name: value})
     assert_names(error, op_type, name, shown)
     with pytest.raises(Exception, match=op_type) as error:
         run(shapeless_model(op_type, **{name: value}), feeds, library=True)
@@ -145,7 +145,7 @@ def test_wrong_attribute(op_type, name, value, shown):
 @pytest.mark.parametrize(
     ("inputs", "attributes", "message"),
     [
-        ([np.ones((1, 1, 4), np.int32)], {}, "X to be float16, float32 or float64, got int32"),
+        ([np.ones((1, 1, 4), np.int32)], {}, "X to be float32, float16 or float64, got int32"),
         ([np.ones((1, 1, 4)), np.ones(1, np.float32)], {}, "scale to be float64, like X, got float32"),
         ([None], {}, "X to be a tensor, got None"),
         ([np.ones((1, 1, 4))], {"kernel_shape": None}, r"kernel_shape to be 1, 2 or 3 values, got \[\]"),

@@ -11,7 +11,7 @@ from onnx import helper
 
 import onnxshift
 from onnxshift import reference
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import optimize_with_report
 from tests.forms import run
 from tests.rewriting import noise

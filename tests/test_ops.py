@@ -10,13 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxshift import opset, reference
-from onnxshift._cases import random_case, table
-from onnxshift._measure.error import relative_error
+from onnxshift import opset
+from onnxshift.cases import random_case, table
+from onnxshift.measure.error import relative_error
+from onnxshift.spec import SPECS
 from tests.forms import FORMS, assert_right, body, case_of, each, kernel, one_variant_of_each, run
 
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
-every_op = pytest.mark.parametrize("op_type", reference.SPECS)
+every_op = pytest.mark.parametrize("op_type", SPECS)
 seeds = st.integers(0, 2**32)
 
 

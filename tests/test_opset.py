@@ -14,13 +14,14 @@ from onnxscript import FLOAT, script
 from onnxscript import opset19 as op
 
 from onnxshift import OnnxShiftError, opset, reference
-from onnxshift._cases import table
-from onnxshift._cases.case import typed
+from onnxshift.cases import table
+from onnxshift.cases.case import typed
 from onnxshift.opset import BlurPool, DeformConv
+from onnxshift.spec import SPECS
 from tests.forms import assert_right, each, needs_standard_deform_conv, run, session
 
 X = np.random.default_rng(0).standard_normal((2, 4, 9, 8), np.float32)
-FIRST_CASES = [table(op_type)[0] for op_type in reference.SPECS]
+FIRST_CASES = [table(op_type)[0] for op_type in SPECS]
 
 
 def parse(text, version=19, ours=1):
@@ -113,7 +114,7 @@ def test_script_runs_eagerly_and_as_a_model():
         np.testing.assert_allclose(run(model, {"x": X, "w": w}, library=library), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("op_type", reference.SPECS)
+@pytest.mark.parametrize("op_type", SPECS)
 def test_one_body_serves_nodes_of_every_kind(op_type):
     cases = table(op_type)
     cases = cases[:: len(cases) // 5 | 1]
@@ -225,17 +226,12 @@ def test_completing_does_not_import_onnxscript():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_a_long_chain_takes_few_passes_of_shape_inference(monkeypatch):
+def test_shapes_reach_the_end_of_a_long_chain():
     layers = " ".join(
         f"b{i} = ai.onnxshift.BlurPool <kernel_shape = [3], strides = [1], pads = [0, 0]> (x{i})"
         f" x{i + 1} = Relu (b{i})"
         for i in range(40)
     )
     model = ir.from_proto(parse(f"g (float[N,4,100] x0) => (x40) {{ {layers} }}"))
-    passes, infer = [], onnx.shape_inference.infer_shapes
-    monkeypatch.setattr(
-        onnx.shape_inference, "infer_shapes", lambda *a, **k: passes.append(1) or infer(*a, **k)
-    )
     opset.infer_shapes(model)
     assert model.graph.outputs[0].shape == ["N", 4, 20]
-    assert len(passes) == 2

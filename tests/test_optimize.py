@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import onnxshift
-from onnxshift._files import load_model
+from onnxshift.graph.constants import constant
+from onnxshift.graph.load import load_model
 from onnxshift.rewrite import Fusion, optimize_ir, optimize_with_report
-from onnxshift.rewrite.constants import constant
 from tests.rewriting import binomial, build, check, noise, our_ops, stock
 
 ONE = [0, 0, 1, 1, 0, 0, 1, 1]

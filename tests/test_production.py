@@ -15,9 +15,9 @@ import pytest
 
 import onnxshift
 from onnxshift import models
-from onnxshift._cases import random_case
-from onnxshift._measure.runtime import open_session, quiet_options
-from onnxshift.reference import SPECS
+from onnxshift.cases import random_case
+from onnxshift.measure.runtime import open_session, quiet_options
+from onnxshift.spec import SPECS
 from tests.forms import assert_right, case_of, kernel, session
 
 MB = 2**20
@@ -64,7 +64,9 @@ def zeros(*shapes, dtype=np.float32):
 def open_any(case):
     """A session for the case's node and constants that takes inputs of any shape. It checks nothing first."""
     names = [
-        name for name, array in zip(SPECS[case.op_type].INPUTS, case.inputs, strict=True) if array is not None
+        name
+        for name, array in zip(SPECS[case.op_type].input_names(), case.inputs, strict=True)
+        if array is not None
     ]
     node = onnx.helper.make_node(case.op_type, names, ["Y"], domain="ai.onnxshift", **case.attributes)
     kind = onnx.helper.np_dtype_to_tensor_dtype(case.x.dtype)

@@ -7,7 +7,8 @@ import pytest
 from onnx import helper, parser
 
 from onnxshift import OnnxShiftError, opset
-from onnxshift.opset._upgrade import _CHANGES
+from onnxshift.graph.save import to_proto
+from onnxshift.graph.upgrade import _CHANGES, raise_opset
 from tests.forms import session
 
 X = np.random.default_rng(0).standard_normal((2, 4, 7, 6), np.float32)
@@ -82,8 +83,9 @@ def parse(version, nodes, functions=""):
 
 def assert_same_when_raised(model, target):
     editable = ir.from_proto(model)
-    opset.raise_opset(editable, target)
-    raised = ir.to_proto(editable)
+    opset.normalize(editable)
+    raise_opset(editable, target)
+    raised = to_proto(editable)
     assert raised.opset_import[0].version == target
     expected = session(model).run(None, {"x": X})[0]
     raised.graph.output[0].type.CopyFrom(helper.make_tensor_type_proto(1, [None] * expected.ndim))
@@ -104,12 +106,11 @@ def test_every_adapted_op_is_tried():
     assert {op_type for _, op_types, _ in _CHANGES for op_type in op_types} <= tried
 
 
-@pytest.mark.parametrize(("axes", "kept"), [("[1]", ["Mean"]), ("@over", [])])
-def test_local_functions(axes, kept):
+@pytest.mark.parametrize("axes", ["[1]", "@over"])
+def test_local_functions(axes):
     function = f"""<domain: "local", opset_import: ["": 12]>
         Mean <over> (p) => (q) {{ s = Softmax (p) q = ReduceMean <axes: ints = {axes}> (s) }}"""
-    raised = assert_same_when_raised(parse(12, "y = local.Mean <over = [2]> (x)", function), 19)
-    assert [function.name for function in raised.functions] == kept
+    assert_same_when_raised(parse(12, "y = local.Mean <over = [2]> (x)", function), 19)
 
 
 def test_all_else_survives(tmp_path):
@@ -138,7 +139,7 @@ def test_all_else_survives(tmp_path):
     ("version", "nodes", "message"),
     [
         (10, "y = Relu (x)", "has opset 10: export it at opset 11 or later"),
-        (11, "y, m, v, a, b = BatchNormalization (x, x, x, x, x)", "training mode"),
+        (11, "n, m, v, y, b = BatchNormalization (x, x, x, x, x)", "eval mode"),
     ],
 )
 def test_refusals(version, nodes, message):

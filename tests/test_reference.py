@@ -9,7 +9,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxshift import opset, reference
-from onnxshift._cases import table
+from onnxshift.cases import table
+from onnxshift.spec import SPECS
 from tests.forms import assert_right, each, one_variant_of_each
 
 _NUMPY_BORDERS = {"reflect": "reflect", "edge": "edge", "zero": "constant", "wrap": "wrap"}
@@ -162,7 +163,7 @@ def test_padding_by_name_matches_the_framework(framework, size, with_max):
     np.testing.assert_allclose(y, expected.numpy(), atol=1e-6)
 
 
-@each([table(op_type)[1] for op_type in reference.SPECS])
+@each([table(op_type)[1] for op_type in SPECS])
 def test_new_ops_of_the_evaluator(case):
     for portable in (True, False):
         evaluator = ReferenceEvaluator(case.model(portable=portable), new_ops=reference.OPS)

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 from onnxshift import reference
-from onnxshift._files import load_model, to_proto
-from onnxshift._measure.error import relative_error
+from onnxshift.graph.load import load_model
+from onnxshift.graph.save import to_proto
+from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import optimize_ir, optimize_with_report
 from tests.rewriting import binomial, build, check, noise
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxshift import OnnxShiftError, models, opset
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
 from tests.forms import FORMS, case_of, kernel, run, session
 
 OPS = ("DeformRoIPool", "DeformPSRoIPool")

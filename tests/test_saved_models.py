@@ -8,7 +8,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxshift
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
+from onnxshift.spec import SPECS
 from tests.forms import session
 
 FOLDER = Path(__file__).parent / "data" / "version1"
@@ -22,7 +23,7 @@ OPENERS = {
 }
 
 
-@pytest.mark.parametrize("op_type", onnxshift.reference.SPECS)
+@pytest.mark.parametrize("op_type", SPECS)
 @pytest.mark.parametrize("opener", OPENERS)
 def test_version_1_files_keep_opening(op_type, opener):
     feeds = dict(np.load(FOLDER / f"{op_type}.npz"))

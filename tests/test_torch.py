@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import onnxshift
-from onnxshift._measure.error import relative_error
+from onnxshift.measure.error import relative_error
 from tests.forms import run
 from tests.rewriting import our_ops
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxshift._cases import Case
+from onnxshift.cases import Case
 from tests.native.driver import run_cases
 from tests.native.gpu.cases import TF32_TOLERANCE, may_use_tf32
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from onnxshift._cases import Case
+from onnxshift.cases import Case
 from tests.native.driver import encode
 
 

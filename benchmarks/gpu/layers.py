@@ -13,7 +13,7 @@ from torchvision.ops import deform_conv2d
 
 from benchmarks.gpu.kernels import Kernel
 from benchmarks.workloads import Layer
-from onnxshift._cases import Case
+from onnxshift.cases import Case
 
 Engine = Callable[[], torch.Tensor]
 # torchvision adds offsets to coordinates in float32, which costs it more than 1e-5 on wide images.

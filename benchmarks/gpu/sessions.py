@@ -8,9 +8,10 @@ import onnxruntime
 import onnxshift
 from benchmarks.workloads import Layer
 from onnxshift import models
-from onnxshift._measure.error import relative_error
-from onnxshift._measure.runtime import CUDA, open_session, quiet_options
-from onnxshift._measure.timing import take_turns
+from onnxshift.measure.error import relative_error
+from onnxshift.measure.runtime import open_session, quiet_options
+from onnxshift.measure.timing import take_turns
+from onnxshift.session.runtime import CUDA
 
 
 def time_sessions(layer: Layer, precision: str, provider: str, seconds: float) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 Reading images and plotting need the `plot` extra.
 """
 
-from onnxshift.analysis._agreement import agreement
+from onnxshift.analysis._agreement import NoTopClass, agreement
 from onnxshift.analysis._images import Preprocessing
 from onnxshift.analysis._offsets import OffsetReport, offsets
 from onnxshift.analysis._plots import plot_offsets, plot_shift
 from onnxshift.analysis._shift import ShiftReport, shift
 
 __all__ = [
+    "NoTopClass",
     "OffsetReport",
     "Preprocessing",
     "ShiftReport",

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import ModelSource
 from onnxshift.analysis._geometry import trace_grids
 from onnxshift.analysis._images import Images, ImageSource, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe
 from onnxshift.analysis._outputs import Scores, find_output
 from onnxshift.analysis._shift import Progress
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.load import ModelSource
 
 
 class NoTopClass(OnnxShiftError):

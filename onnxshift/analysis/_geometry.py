@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.analysis._network import Network, reads
-from onnxshift.opset import DOMAIN
-from onnxshift.rewrite.constants import constant
-from onnxshift.rewrite.graph import attribute, input_at
-from onnxshift.rewrite.padding import read_pad
-from onnxshift.rewrite.report import Declined
+from onnxshift.errors import Declined
+from onnxshift.graph.constants import constant
+from onnxshift.graph.read import attribute, input_at
+from onnxshift.graph.window import read_pad
+from onnxshift.spec import DOMAIN
 
 _BLURS = ("BlurPool", "MaxBlurPool", "ConvBlurPool")
 _WINDOWS = ("Conv", "DeformConv", "MaxPool", "AveragePool", "LpPool", *_BLURS)

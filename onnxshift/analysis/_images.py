@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from onnxshift._errors import OnnxShiftError
+from onnxshift.errors import OnnxShiftError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -9,13 +9,13 @@ import onnxruntime
 
 import onnxshift
 from onnxshift import opset
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import ModelSource, load_model, runnable
-from onnxshift._measure.runtime import open_session, quiet_options, runtime_errors
 from onnxshift.analysis._images import Preprocessing
-from onnxshift.opset._nodes import fix_names
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.load import ModelSource, load_model
+from onnxshift.graph.read import static_dim, subgraphs
+from onnxshift.graph.save import runnable
+from onnxshift.measure.runtime import open_session, quiet_options, runtime_errors
 from onnxshift.rewrite import optimize_ir
-from onnxshift.rewrite.constants import static_dim
 
 _DEFAULT_SIZE = (224, 224)
 
@@ -100,7 +100,6 @@ class Network:
         nodes = {value: ir.node("Shape", [value]) for value in values}
         graph = self.model.graph
         graph.extend(nodes.values())
-        fix_names(self.model)
         try:
             probe = Probe(self, [node.outputs[0] for node in nodes.values()], is_run_once=True)
             shapes = probe(np.zeros((*self.size, 3)))
@@ -128,10 +127,9 @@ def _remove_with_dependents(graph: ir.Graph, inputs: list[ir.Value]) -> None:
 def reads(node: ir.Node) -> Iterator[ir.Value]:
     """The node's inputs, and those of the nodes in its subgraphs."""
     yield from (value for value in node.inputs if value is not None)
-    for given in node.attributes.values():
-        if given.type == ir.AttributeType.GRAPH:
-            for inner in given.as_graph():
-                yield from reads(inner)
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from reads(inner)
 
 
 def ancestors(value: ir.Value | None) -> set[ir.Node]:
@@ -150,7 +148,7 @@ class Probe:
     """A session that returns chosen values of the main graph."""
 
     def __init__(self, network: Network, values: Sequence[ir.Value], is_run_once: bool = False) -> None:
-        self._network, self._names = network, [value.name for value in values]
+        self._network = network
         options = onnxshift.register(quiet_options())
         # Analysis between runs needs the cores too.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -167,6 +165,7 @@ class Probe:
                 self._session = open_session(source, options)
         finally:
             outputs[:] = declared
+        self._names = [value.name for value in values]  # Saving has settled them.
 
     def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
         network = self._network

@@ -9,15 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import ModelSource
 from onnxshift.analysis._geometry import Grid, Shapes, trace_grids
 from onnxshift.analysis._images import Box, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe, ancestors
-from onnxshift.opset import DOMAIN
-from onnxshift.opset._nodes import label
-from onnxshift.reference import DeformConv
-from onnxshift.rewrite.graph import attribute, input_at, is_op
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.load import ModelSource
+from onnxshift.graph.read import attribute, input_at, is_op, label
+from onnxshift.spec import DOMAIN, DeformConv
 
 _DEFAULT_DEPTH = 3  # As in the paper's figures: 9 ** 3 points.
 _DEFAULT_POINTS = 6_000

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift._errors import OnnxShiftError
 from onnxshift.analysis._geometry import Grid, Shapes
 from onnxshift.analysis._network import Network, ancestors
-from onnxshift.rewrite.graph import producer
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.read import producer
 
 _ACTIVATIONS = ("Softmax", "Sigmoid")
 _CHOICES = ("ArgMax", "TopK")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxshift._errors import OnnxShiftError
 from onnxshift.analysis._offsets import OffsetReport
 from onnxshift.analysis._shift import ShiftReport
+from onnxshift.errors import OnnxShiftError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from onnxshift._errors import OnnxShiftError
 from onnxshift.cli import _output, antialias, bench, check, demo, info, lower, offsets, optimize, shift
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.atomic import unwinding_on_signals
 
 app = typer.Typer(
     help="Fast BlurPool and deformable ops for ONNX Runtime.",
@@ -56,11 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not is_debug:
         logging.disable(logging.WARNING)  # The graph libraries log tracebacks for what they recover from.
     warnings.showwarning = lambda message, *_: _output.complain(f"warning: {message}")
-    for name in (signal.SIGTERM, signal.SIGHUP):  # Unwinding removes half-written files.
-        if signal.getsignal(name) == signal.SIG_DFL:
-            signal.signal(name, lambda number, _: sys.exit(128 + number))
     try:
-        app(arguments, prog_name="onnxshift")
+        with unwinding_on_signals():
+            app(arguments, prog_name="onnxshift")
     except Exception as error:
         if is_debug:
             raise

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from onnxshift._errors import OnnxShiftError
+from onnxshift.errors import OnnxShiftError
 
 if TYPE_CHECKING:
-    from onnxshift._measure.inputs import Sizes
     from onnxshift.analysis import Preprocessing
+    from onnxshift.measure.inputs import Sizes
 
 _Number = TypeVar("_Number", int, float)
 
@@ -62,7 +62,7 @@ def numbers(
 
 
 def sizes(shapes: list[str] | None, dims: list[str] | None) -> "Sizes":
-    from onnxshift._measure.inputs import Sizes
+    from onnxshift.measure.inputs import Sizes
 
     named_dims = _assignments("--dim", dims, (1,))
     return Sizes(_assignments("--shape", shapes), {name: size for name, (size,) in named_dims.items()})

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from onnxshift._errors import OnnxShiftError
+from onnxshift.errors import OnnxShiftError
 
 
 def say(line: str = "") -> None:

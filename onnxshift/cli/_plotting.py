@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import atomic_write, check_writable
 from onnxshift.cli._output import complain
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.atomic import atomic_write, check_writable
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 

@@ -8,12 +8,14 @@ from typing import Any
 import onnx_ir as ir
 
 import onnxshift
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import check_writable, load_model, staged_model
-from onnxshift._measure.compare import baselines, compare, first_that_runs
-from onnxshift._measure.inputs import Sizes
-from onnxshift._measure.runtime import RuntimeFailure, open_session, quiet_options
 from onnxshift.cli._output import say
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.atomic import check_writable
+from onnxshift.graph.load import load_model
+from onnxshift.graph.save import staged_model
+from onnxshift.measure.compare import baselines, compare, first_that_runs
+from onnxshift.measure.inputs import Sizes
+from onnxshift.measure.runtime import RuntimeFailure, open_session, quiet_options
 from onnxshift.rewrite import Report
 
 
@@ -77,16 +79,24 @@ def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: boo
     except RuntimeFailure as failure:
         _try_alone(result, model, sizes, is_lowered, failure)
         return
-    try:
-        comparison = compare(reference, _session(result, not is_lowered), model, cases)
-    except RuntimeFailure as failure:
-        if is_lowered and "DeformConv" in str(failure):
+    found = []
+    for with_library in (False,) if is_lowered else (True, False):
+        where = "" if is_lowered else "with the library, " if with_library else "without the library, "
+        try:
+            found.append(compare(reference, _session(result, with_library), model, cases))
+        except RuntimeFailure as failure:
+            if not is_lowered or "DeformConv" not in str(failure):
+                raise OnnxShiftError(
+                    f"{where}the original runs, and the result does not: {failure}"
+                ) from failure
             say(f"Not compared, as this ONNX Runtime cannot run the standard DeformConv: {failure}")
             return
-        raise OnnxShiftError(f"the original runs, and the result does not: {failure}") from failure
-    for shapes, error in comparison.errors.items():
+        except OnnxShiftError as difference:
+            raise OnnxShiftError(f"{where}{difference}") from None
+    for shapes in found[0].errors:
+        error = max(comparison.errors[shapes] for comparison in found)
         say(f"Compared with the original on random {shapes}: relative error {error:.1e}")
-    for doubt in comparison.doubts:
+    for doubt in dict.fromkeys(doubt for comparison in found for doubt in comparison.doubts):
         say(f"Not proven: the output {doubt}")
 
 

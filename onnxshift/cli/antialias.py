@@ -44,7 +44,7 @@ def antialias(
     Applies the BlurPool paper's replacements for strided MaxPool, Conv and AveragePool.
     """
     from onnxshift import analysis
-    from onnxshift.analysis._agreement import NoTopClass
+    from onnxshift.analysis import NoTopClass
     from onnxshift.cli._writing import output_path, say_declined, write_model
     from onnxshift.rewrite.antialiasing import antialias_with_report
 

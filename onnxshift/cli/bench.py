@@ -24,8 +24,8 @@ def bench(
 
     Both get the same file and the same random input.
     """
-    from onnxshift._measure.benchmark import benchmark
-    from onnxshift._measure.runtime import find_provider
+    from onnxshift.measure.benchmark import benchmark
+    from onnxshift.measure.runtime import find_provider
 
     with progress(f"Timing {model}"):
         result = benchmark(

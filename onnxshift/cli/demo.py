@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from onnxshift._errors import OnnxShiftError
 from onnxshift.cli._output import progress, say, table
+from onnxshift.errors import OnnxShiftError
 
 _TOLERANCE = 1e-3  # On random input, each deformable layer of a chain multiplies the rounding error.
 _SECONDS = 0.5
@@ -28,13 +28,13 @@ def demo() -> None:
     import onnx
     import onnxruntime
 
-    from onnxshift import _library, models
-    from onnxshift._measure.benchmark import benchmark
-    from onnxshift._measure.inputs import Sizes
+    from onnxshift import library, models
     from onnxshift.cli._writing import tally
+    from onnxshift.measure.benchmark import benchmark
+    from onnxshift.measure.inputs import Sizes
     from onnxshift.rewrite import optimize_with_report
 
-    say(f"ONNX Runtime {onnxruntime.__version__} beside onnxshift ({_library.build_info()['isa']} kernels)")
+    say(f"ONNX Runtime {onnxruntime.__version__} beside onnxshift ({library.build_info()['isa']} kernels)")
     rows: list[list[str]] = []
     used_bodies = False
     with tempfile.TemporaryDirectory() as folder, progress("Building and timing") as advance:

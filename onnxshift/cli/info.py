@@ -9,14 +9,13 @@ def info(as_json: _options.Json = False) -> None:
     import onnx
     import onnxruntime
 
-    from onnxshift import _library
-    from onnxshift.opset import DOMAIN, VERSION
-    from onnxshift.reference import SPECS
+    from onnxshift import library
+    from onnxshift.spec import DOMAIN, SPECS, VERSION
 
-    build = _library.build_info()
+    build = library.build_info()
     facts = {
         "version": installed_version(),
-        "library": _library.get_library_path(),
+        "library": library.get_library_path(),
         **{name: build[name] for name in ("isa", "isas", "cuda")},
         "domain": DOMAIN,
         "domain_version": VERSION,

@@ -40,8 +40,8 @@ def shift(
     Slides a crop across each image, a pixel at a time.
     """
     from onnxshift import analysis
-    from onnxshift._files import load_model
     from onnxshift.cli._plotting import plot_path, write_plot
+    from onnxshift.graph.load import load_model
 
     plot = None if no_plot else plot_path(plot, None if as_json else "shift", image)
     for model in models[1:]:  # A mistyped name should not wait for the models before it.

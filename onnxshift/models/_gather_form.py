@@ -6,9 +6,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import ModelSource, load_model, to_proto
-from onnxshift.rewrite.graph import add_constant, attribute, input_at, is_op, replace_value
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.build import Builder
+from onnxshift.graph.edit import replace_value
+from onnxshift.graph.load import ModelSource, load_model
+from onnxshift.graph.read import attribute, input_at, is_op
+from onnxshift.graph.save import to_proto
+from onnxshift.graph.window import read_window
 from onnxshift.rewrite.prepare import prepare
 
 
@@ -29,23 +33,16 @@ def gather_form(model: ModelSource, elements: bool = False) -> onnx.ModelProto:
 
 
 def _expand(node: ir.Node, elements: bool) -> ir.Value:
-    def op(op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
-        inputs = [x if isinstance(x, ir.Value) else add_constant(node, "c", np.asarray(x)) for x in operands]
-        new = ir.node(op_type, inputs, attributes)
-        node.prepend(new)
-        return new.outputs[0]
-
+    op: Any = Builder(node).op
     inputs: list[Any] = [input_at(node, index) for index in range(5)]
     x, weight, offset, bias, mask = inputs
     (batch, channels, *size), kernel, output = x.shape, weight.shape[2:], offset.shape[2:]
     groups, taps, dtype = attribute(node, "offset_group", 1), int(np.prod(kernel)), x.dtype.numpy()
-    pads = np.array(attribute(node, "pads", [0] * 4))
+    pads = np.array((window := read_window(node)).pads)
     border = np.maximum(pads, 1)  # Clipped indices need a zero to land on.
     height, width = size + border[:2] + border[2:]
 
-    strides, dilations = (
-        np.reshape(attribute(node, name, [1, 1]), (2, 1, 1)) for name in ("strides", "dilations")
-    )
+    strides, dilations = (np.reshape(steps, (2, 1, 1)) for steps in (window.strides, window.dilations))
     pixels = np.indices(output) * strides + (border - pads)[:2, None, None]
     grid = pixels + (np.indices(kernel) * dilations).reshape(2, taps).T[..., None, None]
     position = op(
@@ -56,7 +53,9 @@ def _expand(node: ir.Node, elements: bool) -> ir.Value:
     lines, shares = [], []
     for axis, last in enumerate((height - 1, width - 1)):
         line, share = (op("Slice", value, [axis], [axis + 1], [3]) for value in (whole, fraction))
-        lines.append([op("Clip", value, 0, last) for value in (line, op("Add", line, 1))])
+        lines.append(
+            [op("Clip", value, np.array(0), np.array(last)) for value in (line, op("Add", line, np.array(1)))]
+        )
         shares.append([op("Sub", np.ones((), dtype), share), share])
 
     depth, samples = channels // groups, [batch, groups, 1, taps, *output]
@@ -67,7 +66,7 @@ def _expand(node: ir.Node, elements: bool) -> ir.Value:
         flat = [batch, groups, 1, -1] if elements else [batch, groups, -1, 1]
         ys, xs = op("Reshape", lines[0][row], flat), op("Reshape", lines[1][column], flat)
         if elements:
-            index = op("Expand", op("Add", op("Mul", ys, width), xs), [batch, groups, depth, 1])
+            index = op("Expand", op("Add", op("Mul", ys, np.array(width)), xs), [batch, groups, depth, 1])
             corner = op("GatherElements", op("Reshape", image, [batch, groups, depth, -1]), index, axis=3)
         else:
             rows = op("Transpose", image, perm=[0, 1, 3, 4, 2])

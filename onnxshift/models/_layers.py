@@ -9,11 +9,11 @@ from typing_extensions import Unpack
 
 from onnxshift import opset
 from onnxshift.models._net import Net, Options
-from onnxshift.reference import DeformConv
-from onnxshift.reference._op import image_shape
+from onnxshift.spec import DeformConv
+from onnxshift.spec.op import image_shape
 
 
-def _start(name: str, shape: Sequence[int], settings: dict[str, Any]) -> tuple[Net, Any, dict[str, Any]]:
+def start(name: str, shape: Sequence[int], settings: dict[str, Any]) -> tuple[Net, Any, dict[str, Any]]:
     """Splits a layer's keywords into the builder's options and the op's attributes."""
     net = Net(name, **{key: value for key, value in settings.items() if key in Options.__annotations__})
     attributes = {key: value for key, value in settings.items() if key not in Options.__annotations__}
@@ -22,7 +22,7 @@ def _start(name: str, shape: Sequence[int], settings: dict[str, Any]) -> tuple[N
 
 def blur_pool(shape: Sequence[int] = (1, 128, 56, 56), size: int = 3, **settings: Any) -> onnx.ModelProto:
     """A blur of `size` taps on each axis. Any attribute of the op may be set."""
-    net, x, attributes = _start("blur_pool", shape, settings)
+    net, x, attributes = start("blur_pool", shape, settings)
     return net.finish(net.blur(x, **{"kernel_shape": [size] * (len(shape) - 2), **attributes}))
 
 
@@ -37,7 +37,7 @@ def conv_blur_pool(
     shape: Sequence[int] = (1, 128, 56, 56), filters: int = 128, size: int = 3, **settings: Any
 ) -> onnx.ModelProto:
     """A 3x3 Conv, a ReLU unless set, then a blur. Any attribute of the op may be set."""
-    net, x, attributes = _start("conv_blur_pool", shape, settings)
+    net, x, attributes = start("conv_blur_pool", shape, settings)
     attributes = {"kernel_shape": [size] * 2, "activation": "relu", **attributes}
     w = net.weights(filters, x.channels, 3, 3)
     return net.finish(net.ours("ConvBlurPool", x, w, net.bias(filters), **attributes))
@@ -56,7 +56,7 @@ def deform_conv(
 
     It pads by half the dilated kernel unless `pads` is set.
     """
-    net, x, attributes = _start("deform_conv", shape, settings)
+    net, x, attributes = start("deform_conv", shape, settings)
     rank = len(shape) - 2
     spec = DeformConv.create(attributes, rank)
     attributes = {

@@ -8,13 +8,15 @@ from typing import Any, TypedDict
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from onnxshift import opset
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import load_model, to_proto
-from onnxshift.reference import SPECS
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.build import Builder
+from onnxshift.graph.save import to_proto
 from onnxshift.rewrite import lower_ir
+from onnxshift.spec import SPECS
 
 _EXAMPLE_SHAPES = "onnxshift.example_shapes"
 _EPSILON = 1e-5  # BatchNormalization's default
@@ -34,7 +36,7 @@ class Options(TypedDict, total=False):
 class Feature:
     """A tensor of the graph. Its shape is the one that the example input gives it."""
 
-    name: str
+    value: ir.Value
     shape: tuple[int, ...]
     channels_last: bool = False
 
@@ -77,47 +79,38 @@ class Net:
     ) -> None:
         self.fused, self.dynamic, self.dtype = fused, dynamic, np.dtype(dtype)
         self.rng = np.random.default_rng(seed)
-        self.graph = onnx.GraphProto(name=name)
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 19}, name=name)
+        self._build = Builder(self.graph, ir.DataType.from_numpy(self.dtype))
         self._shapes: dict[str, Sequence[int]] = {}
 
     def input(self, name: str, shape: Sequence[int], channels_last: bool = False) -> Feature:
-        x = Feature(name, tuple(map(int, shape)), channels_last)
-        self.graph.input.append(self._declare(x))
+        x = Feature(ir.Value(), tuple(map(int, shape)), channels_last)
+        self.graph.inputs.append(self._declare(x, name))
         self._shapes[name] = x.shape
         return x
 
     def finish(self, y: Feature) -> onnx.ModelProto:
-        """`y` is the output of the last node."""
-        self.graph.node[-1].output[0] = "output"
-        self.graph.output.append(self._declare(dataclasses.replace(y, name="output")))
-        imports = [onnx.helper.make_opsetid("", 19)]
-        model = onnx.helper.make_model(
-            self.graph, opset_imports=imports, ir_version=9, producer_name="onnxshift"
-        )
-        onnx.helper.set_model_props(model, {_EXAMPLE_SHAPES: json.dumps(self._shapes)})
-        if all(node.domain == "" for node in self.graph.node):
-            return model
-        editable = load_model(model)
-        if self.fused:
-            opset.embed(editable)
-        else:
-            lower_ir(editable, can_wrap=True)
-        return to_proto(editable)
+        self.graph.outputs.append(self._declare(y, "output"))
+        notes = {_EXAMPLE_SHAPES: json.dumps(self._shapes)}
+        model = ir.Model(self.graph, ir_version=9, producer_name="onnxshift", metadata_props=notes)
+        if opset.has_our_nodes(model):
+            opset.embed(model) if self.fused else lower_ir(model, can_wrap=True)
+        return to_proto(model)
 
     def node(
-        self, op_type: str, *inputs: Feature | np.ndarray | None, shape: Any = None, **attributes: Any
+        self,
+        op_type: str,
+        x: Feature,
+        *others: Feature | np.ndarray | None,
+        shape: Any = None,
+        **attributes: Any,
     ) -> Feature:
-        """The output is like the first input, unless `shape` says otherwise. Arrays become weights."""
-        name = f"{op_type}_{len(self.graph.node)}"
-        names = [self._operand(f"{name}_{index}", value) for index, value in enumerate(inputs)]
-        while not names[-1]:
-            names.pop()
-        self.graph.node.append(onnx.helper.make_node(op_type, names, [name], name, **attributes))
-        first = inputs[0]
-        assert isinstance(first, Feature)
-        return Feature(name, tuple(shape or first.shape), first.channels_last)
+        """The output is like `x`, unless `shape` says otherwise. Arrays become weights."""
+        operands = (each.value if isinstance(each, Feature) else each for each in others)
+        y = self._build.op(op_type, x.value, *operands, **attributes)
+        return Feature(y, tuple(shape or x.shape), x.channels_last)
 
-    def ours(self, op_type: str, *inputs: Feature | np.ndarray | None, **attributes: Any) -> Feature:
+    def ours(self, op_type: str, *inputs: Any, **attributes: Any) -> Feature:
         """One of our nodes. `finish` lowers it if the network is in standard ops."""
         shapes = [None if value is None else value.shape for value in inputs]
         shape = SPECS[op_type].create(attributes, len(shapes[0] or ()) - 2).output_shape(*shapes)
@@ -178,7 +171,7 @@ class Net:
         """The standard form is the standard op at any rank, if that has these attributes."""
         y = self.ours("DeformConv", x, w, offset, bias, mask, **attributes)
         if not self.fused and attributes.keys() <= _STANDARD_ATTRIBUTES:
-            self.graph.node[-1].ClearField("domain")
+            self.graph[-1].domain = ""
         return y
 
     def deform_block(
@@ -232,23 +225,16 @@ class Net:
         attributes |= {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [size // 2] * 4}
         return self.node(op_type, x, *weights, shape=(x.shape[0], filters, *counts), **attributes)
 
-    def _operand(self, name: str, value: Feature | np.ndarray | None) -> str:
-        if not isinstance(value, np.ndarray):
-            return value.name if value else ""
-        array = value.astype(self.dtype, copy=False) if value.dtype.kind == "f" else value
-        self.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-        return name
-
-    def _declare(self, x: Feature) -> onnx.ValueInfoProto:
+    def _declare(self, x: Feature, name: str) -> ir.Value:
         dims: list[int | str] = list(x.shape)
         if self.dynamic:
             rank = len(dims) - 2
-            prefix = "" if x.name == "input" else "output_"
+            prefix = "" if name == "input" else "output_"
             sizes = [prefix + axis for axis in ("depth", "height", "width")[3 - rank :]]
             dims = ["batch", *sizes, x.channels] if x.channels_last else ["batch", x.channels, *sizes]
-        return onnx.helper.make_tensor_value_info(
-            x.name, onnx.helper.np_dtype_to_tensor_dtype(self.dtype), dims
-        )
+        x.value.name, x.value.shape = name, ir.Shape(dims)
+        x.value.dtype = ir.DataType.from_numpy(self.dtype)
+        return x.value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import onnx
 from typing_extensions import Unpack
 
 from onnxshift import opset
-from onnxshift._errors import OnnxShiftError
+from onnxshift.errors import OnnxShiftError
 from onnxshift.models._net import Feature, Net, Options
 
 _RESNET_BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}

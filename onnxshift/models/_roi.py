@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 
-from onnxshift.models._layers import _start
+from onnxshift.models._layers import start
 
 
 def deform_roi_pool(
@@ -34,12 +35,12 @@ def deform_ps_roi_pool(
 def _pool(
     op_type: str, shape: Sequence[int], boxes: int, classes: int, settings: dict[str, Any]
 ) -> onnx.ModelProto:
-    net, x, attributes = _start(op_type, shape, settings)
+    net, x, attributes = start(op_type, shape, settings)
     dynamic, net.dynamic = net.dynamic, False  # Of the other tensors, only the number of boxes varies.
     rois = net.input("rois", (boxes, 5))
     offset = net.input("offset", (boxes, 2 * classes, *attributes["pooled_shape"]))
-    for value in net.graph.input[1:] if dynamic else ():
-        value.type.tensor_type.shape.dim[0].dim_param = "boxes"
+    for each in (rois, offset) if dynamic else ():
+        each.value.shape = ir.Shape(["boxes", *each.shape[1:]])
     model = net.finish(net.ours(op_type, x, rois, offset, **attributes))
     if dynamic:
         model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "boxes"

@@ -8,27 +8,41 @@ import importlib
 from typing import Any
 
 from onnxshift.opset._authoring import attach, blur_attributes, make_node
-from onnxshift.opset._embed import embed, uses_standard_deform_conv
-from onnxshift.opset._nodes import VERSION, check_version, complete
-from onnxshift.opset._shapes import infer_shapes
-from onnxshift.opset._upgrade import raise_opset
-from onnxshift.reference import SPECS
-from onnxshift.reference._blur_pool import binomial
-from onnxshift.reference._op import DOMAIN
+from onnxshift.opset._embed import embed, inline_body, nested_nodes, uses_standard_deform_conv
+from onnxshift.opset._nodes import (
+    BODY_OPSET,
+    complete,
+    has_our_nodes,
+    infer_shapes,
+    normalize,
+    our_nodes,
+    present,
+    read_spec,
+    written,
+)
+from onnxshift.spec import DOMAIN, SPECS, VERSION
+from onnxshift.spec.blur_pool import binomial
 
 __all__ = [
+    "BODY_OPSET",
     "DOMAIN",
     "VERSION",
     "attach",
     "binomial",
     "blur_attributes",
-    "check_version",
     "complete",
     "embed",
+    "has_our_nodes",
     "infer_shapes",
+    "inline_body",
     "make_node",
-    "raise_opset",
+    "nested_nodes",
+    "normalize",
+    "our_nodes",
+    "present",
+    "read_spec",
     "uses_standard_deform_conv",
+    "written",
 ]
 
 

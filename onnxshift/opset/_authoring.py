@@ -5,11 +5,12 @@ from typing import Any
 
 import onnx
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import ModelSource, load_model, to_proto
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.load import ModelSource, load_model
+from onnxshift.graph.save import to_proto
 from onnxshift.opset._embed import embed
-from onnxshift.opset._nodes import spec_of, written
-from onnxshift.reference._op import DOMAIN
+from onnxshift.opset._nodes import written
+from onnxshift.spec import DOMAIN, spec_of
 
 _FRAMEWORKS = ("antialiased-cnns", "timm", "kornia", "tensorflow")
 

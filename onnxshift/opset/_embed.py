@@ -1,21 +1,25 @@
 """Puts the function bodies into a model, so that it runs without the library."""
 
-import onnx_ir as ir
+from typing import Any
 
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
+
+from onnxshift.graph.edit import replace_value
+from onnxshift.graph.normalize import fix_names, set_ir_version
+from onnxshift.graph.read import dtype_of
+from onnxshift.graph.upgrade import raise_opset
 from onnxshift.opset._nodes import (
     BODY_OPSET,
-    check_version,
     complete,
-    dtype_of,
     has_our_nodes,
+    infer_shapes,
+    normalize,
     our_nodes,
-    read,
-    set_ir_version,
+    present,
+    read_spec,
 )
-from onnxshift.opset._shapes import infer_shapes
-from onnxshift.opset._upgrade import raise_opset
-from onnxshift.reference import DeformConv
-from onnxshift.reference._op import DOMAIN
+from onnxshift.spec import DeformConv
 
 
 def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
@@ -26,24 +30,76 @@ def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
     """
     from onnxshift.opset import bodies  # onnxscript is slow to import
 
-    for key in [key for key in model.functions if key[0] == DOMAIN]:
-        del model.functions[key]
-    check_version(model)
+    normalize(model)
+    model.functions.clear()
     if not has_our_nodes(model):
         return
     raise_opset(model, BODY_OPSET)
     set_ir_version(model, 8)
     infer_shapes(model)
+    for node in nested_nodes(model):
+        inline_body(node, model.opset_imports[""])
     complete(model)
-    nodes = list(our_nodes(model))
+    nodes = our_nodes(model)
     for op_type in sorted({node.op_type for node in nodes}):
         callers = [node for node in nodes if node.op_type == op_type]
         body = bodies.BODIES[op_type]
-        if standard_deform_conv and all(is_standard(read(node)) for node in callers):
+        if standard_deform_conv and all(_is_standard(read_spec(node)) for node in callers):
             body = bodies.StandardDeformConv
         double = any(dtype_of(node) in (ir.DataType.DOUBLE, None) for node in callers)
         function = bodies.build(body, op_type, model.opset_imports[""], double)
         model.functions[function.identifier()] = function
+
+
+def nested_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes that must go, so that no op is called both in a graph and in a graph inside it.
+
+    ONNX Runtime gives a body's values the same names in both, and its optimizer then takes one for the other.
+    The graph with more calls keeps them.
+    """
+    calls: dict[tuple[str, Any], list[ir.Node]] = {}
+    for node in our_nodes(model):
+        calls.setdefault((node.op_type, node.graph), []).append(node)
+    inside = {graph: set(graph.subgraphs()) for _, graph in calls}
+    kept: dict[str, list[ir.Graph]] = {}
+    nested = []
+    for (op_type, graph), nodes in sorted(calls.items(), key=lambda item: -len(item[1])):
+        if any(other in inside[graph] or graph in inside[other] for other in kept.setdefault(op_type, [])):
+            nested += nodes
+        else:
+            kept[op_type].append(graph)
+    return nested
+
+
+def inline_body(node: ir.Node, opset_version: int) -> None:
+    """Replaces a node by its body, with the attributes folded away in a model of this node alone."""
+    from onnxscript.optimizer import fold_constants  # slow to import
+
+    assert node.graph is not None
+    given = [present(value) for value in node.inputs]
+    inputs = [v and ir.Value(name=f"input_{i}", type=v.type, shape=v.shape) for i, v in enumerate(given)]
+    call = ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()))
+    call.outputs[0].type = node.outputs[0].type
+    graph = ir.Graph([v for v in inputs if v], call.outputs, nodes=[call], opset_imports={"": opset_version})
+    model = ir.Model(graph, ir_version=9)
+    embed(model)
+    InlinePass()(model)
+    fix_names(graph)
+    fold_constants(model)
+    RemoveUnusedNodesPass()(model)
+
+    for value in list(graph.initializers.values()):
+        value.name = f"{node.outputs[0].name}/{value.name}"
+    result, nodes, initializers = graph.outputs.pop(), list(graph), list(graph.initializers.values())
+    graph.initializers.clear()
+    graph.remove(nodes)
+    for stand_in, actual in zip(inputs, given, strict=True):
+        if stand_in is not None and actual is not None:
+            stand_in.replace_all_uses_with(actual)
+    node.prepend(nodes)
+    for value in initializers:
+        node.graph.register_initializer(value)
+    replace_value(node.outputs[0], result)
 
 
 def uses_standard_deform_conv(model: ir.Model) -> bool:
@@ -55,7 +111,7 @@ def uses_standard_deform_conv(model: ir.Model) -> bool:
     )
 
 
-def is_standard(spec: object) -> bool:
+def _is_standard(spec: object) -> bool:
     """Tells whether this is a DeformConv that runtimes can run as the standard op, but for its activation."""
     return isinstance(spec, DeformConv) and (
         spec.rank,

@@ -1,169 +1,116 @@
 """Reads our nodes, and writes them in portable form."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from onnxshift._errors import OnnxShiftError
-from onnxshift.reference import SPECS
-from onnxshift.reference._op import DOMAIN, Op
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph import normalize as plain
+from onnxshift.graph import shapes
+from onnxshift.graph.build import Builder
+from onnxshift.graph.edit import set_attributes, set_input
+from onnxshift.graph.inference import Described
+from onnxshift.graph.read import dtype_of, input_at, label, static_shape
+from onnxshift.spec import DOMAIN, VERSION, Op, spec_of
 
-VERSION = 1
 BODY_OPSET = 19  # the first that compares strings
-FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-_ABSENT = "onnxshift_absent_"
+
+
+def normalize(model: ir.Model) -> None:
+    """Inlines all functions but our bodies, and refuses a model that needs a later version of our ops."""
+    version = max(graph.opset_imports.get(DOMAIN, VERSION) for graph in _scopes(model))
+    plain.normalize(model, kept_domain=DOMAIN)
+    # Once it has seen the library, the runtime imports version 1000 into every model that it saves.
+    if version > VERSION and has_our_nodes(model):
+        raise OnnxShiftError(
+            f"the model needs {DOMAIN} version {version}, but this onnxshift has version {VERSION}: "
+            "upgrade onnxshift"
+        )
+    if DOMAIN in model.opset_imports or has_our_nodes(model):
+        model.opset_imports[DOMAIN] = VERSION
+        model.opset_imports.setdefault("", BODY_OPSET)
+
+
+def infer_shapes(model: ir.Model, *rules: shapes.Rule) -> None:
+    """Sees through our nodes too, and refuses one whose inputs do not fit it."""
+    shapes.infer_shapes(model, _describe, *rules)
 
 
 def complete(model: ir.Model) -> None:
     """Writes every attribute of our nodes, and a `[0]` tensor for each absent input."""
-    import_domains(model)
-    inline_functions_with(model, lambda node: node.domain == DOMAIN and has_references(node))
-    added = False
-    for scope in scopes(model):
-        for node in [node for node in scope.all_nodes() if node.domain == DOMAIN]:
-            spec = read(node)
-            node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(written(spec)))
-            node.resize_inputs(len(spec.INPUTS))
-            for index in [index for index, value in enumerate(node.inputs) if value is None]:
-                node.replace_input_with(index, _absent(node, scope))
-                added = True
-    if added:
-        set_ir_version(model, 4)
-        fix_names(model)
+    for node in our_nodes(model):
+        model.opset_imports[DOMAIN] = VERSION
+        spec, build = read_spec(node), Builder(node)
+        set_attributes(node, **written(spec))
+        for index, each in enumerate(spec.INPUTS):
+            if input_at(node, index) is not None:
+                continue
+            dtype = dtype_of(node) if each.type == "T" else ir.DataType.from_numpy(np.dtype(each.type))
+            if dtype is None:  # No elements of X.
+                set_input(node, index, build.op("Gather", build.op("Reshape", node.inputs[0], [-1]), []))
+            else:
+                set_input(node, index, np.empty(0, dtype.numpy()))
 
 
-def check_version(model: ir.Model) -> None:
-    """Refuses a model that was written for a later version of our ops."""
-    for scope in scopes(model):
-        # Once it has seen the library, the runtime imports version 1000 into every model that it saves.
-        if (version := scope.opset_imports.get(DOMAIN, VERSION)) > VERSION and has_our_nodes(model):
-            raise OnnxShiftError(
-                f"the model needs {DOMAIN} version {version}, but this onnxshift has version {VERSION}: "
-                "upgrade onnxshift"
-            )
-
-
-def import_domains(model: ir.Model) -> None:
-    """Imports our domain wherever it is used, and the standard one under its usual name."""
-    check_version(model)
-    for scope in scopes(model):
-        if DOMAIN in scope.opset_imports:
-            scope.opset_imports[DOMAIN] = VERSION
-        if "ai.onnx" in scope.opset_imports:
-            scope.opset_imports.setdefault("", scope.opset_imports.pop("ai.onnx"))
-        if any(node.domain == DOMAIN for node in scope.all_nodes()):
-            model.opset_imports[DOMAIN] = scope.opset_imports[DOMAIN] = VERSION
-            scope.opset_imports.setdefault("", model.opset_imports.setdefault("", BODY_OPSET))
-
-
-def read(node: ir.Node) -> Op:
+def read_spec(node: ir.Node) -> Op:
     """The checked attributes of one of our nodes, with the defaults filled in."""
     try:
         spec = spec_of(node.op_type)
         spec.check_presence([value is not None for value in node.inputs])
-        x = node.inputs[0]
-        rank = len(x.shape) - 2 if x is not None and x.shape is not None else None
-        return spec.create({name: attribute.value for name, attribute in node.attributes.items()}, rank)
+        x = static_shape(node.inputs[0])
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        return spec.create(attributes, None if x is None else len(x) - 2)
     except OnnxShiftError as error:
-        raise in_node(node, error) from None
-
-
-def spec_of(op_type: str) -> type[Op]:
-    if op_type not in SPECS:
-        raise OnnxShiftError(f"{DOMAIN} has no op {op_type!r}; it has {', '.join(SPECS)}")
-    return SPECS[op_type]
+        raise _in_node(node, error) from None
 
 
 def written(spec: Op) -> dict[str, Any]:
     return {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(spec).items()}
 
 
-def label(node: ir.Node) -> str:
-    """What a message calls the node."""
-    return node.name or node.outputs[0].name or node.op_type
-
-
-def in_node(node: ir.Node, error: object) -> OnnxShiftError:
-    return OnnxShiftError(f"node {label(node)!r}: {error}")
-
-
 def present(value: ir.Value | None) -> ir.Value | None:
     """`value`, or None where it stands for an absent input."""
-    if value is None or value.shape is None:
-        tensor = None if value is None else ir.convenience.get_const_tensor(value)
-        return None if tensor is not None and tensor.shape == (0,) else value
-    return None if value.shape == (0,) else value
+    return None if static_shape(value) == (0,) else value
 
 
-def dtype_of(node: ir.Node) -> ir.DataType | None:
-    """All inputs and outputs have one type, so any that is known will do."""
-    return next((v.dtype for v in (*node.inputs, *node.outputs) if v is not None and v.dtype), None)
-
-
-def scopes(model: ir.Model) -> list[ir.Graph | ir.Function]:
-    """The main graph and the model's own functions."""
-    return [model.graph, *(function for function in model.functions.values() if function.domain != DOMAIN)]
-
-
-def our_nodes(model: ir.Model) -> Iterator[ir.Node]:
+def our_nodes(model: ir.Model) -> list[ir.Node]:
     """Our nodes, in subgraphs and local functions too."""
-    return (node for scope in scopes(model) for node in scope.all_nodes() if node.domain == DOMAIN)
+    return [node for graph in _scopes(model) for node in graph.all_nodes() if node.domain == DOMAIN]
 
 
 def has_our_nodes(model: ir.Model) -> bool:
-    return next(our_nodes(model), None) is not None
+    return bool(our_nodes(model))
 
 
-def has_references(node: ir.Node) -> bool:
-    return any(attribute.is_ref() for attribute in node.attributes.values())
+def _scopes(model: ir.Model) -> list[ir.Graph]:
+    return [
+        model.graph,
+        *(function.graph for function in model.functions.values() if function.domain != DOMAIN),
+    ]
 
 
-def inline_functions_with(model: ir.Model, needs_caller: Callable[[ir.Node], bool]) -> None:
-    """Inlines the model's own functions, if one holds a node that only its caller can settle."""
-    functions = scopes(model)[1:]
-    if any(needs_caller(node) for function in functions for node in function.all_nodes()):
-        # In a valid model, a function's ops mean the same at its opset and at the model's.
-        for function in functions:
-            for domain, version in function.opset_imports.items():
-                function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
-        InlinePass(lambda function: function.domain != DOMAIN)(model)
+def _describe(node: ir.Node) -> Sequence[Described] | None:
+    if node.domain != DOMAIN:
+        return None
+    x = static_shape(input_at(node, 0))
+    spec = None if x is None else read_spec(node)
+    try:
+        dtypes = [value.dtype.numpy() if value and value.dtype else None for value in node.inputs]
+        dtype = spec_of(node.op_type).output_type(dtypes)
+        kind = None if dtype is None else ir.TensorType(ir.DataType.from_numpy(dtype))
+        if spec is None:
+            return [(kind, None)]
+        others = (static_shape(present(input_at(node, index))) for index in range(1, len(spec.INPUTS)))
+        shape = ir.Shape(spec.output_shape(x, *others))
+    except OnnxShiftError as error:
+        raise _in_node(node, error) from None
+    if shape.is_unknown_dim(0) and (batch := node.inputs[spec.BATCH_INPUT]) and batch.shape:
+        shape[0] = batch.shape[0]
+    return [(kind, shape)]
 
 
-def set_ir_version(model: ir.Model, least: int) -> None:
-    """Raises the IR version no further than needed."""
-    if model.ir_version < 4:  # It had to list constants as inputs; later, an input can be overridden.
-        for graph in model.graphs():
-            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-    model.ir_version = max(model.ir_version, least)
-
-
-def fix_names(model: ir.Model) -> None:
-    """Makes names unique. An omitted output keeps its empty name: one with a name has to be computed."""
-    nodes = [node for scope in scopes(model) for node in scope.all_nodes()]
-    omitted = [output for node in nodes for output in node.outputs if output.name == ""]
-    NameFixPass()(model)
-    for output in omitted:
-        output.name = ""
-
-
-def _absent(node: ir.Node, scope: ir.Graph | ir.Function) -> ir.Value:
-    dtype = dtype_of(node)
-    if dtype is not None and isinstance(scope, ir.Graph):
-        name = _ABSENT + dtype.name.lower()
-        while name in scope.initializers and present(scope.initializers[name]) is not None:
-            name += "_"
-        if name not in scope.initializers:
-            tensor = ir.tensor(np.empty(0, dtype.numpy()), name=name)
-            scope.register_initializer(ir.val(name, dtype, [0], const_value=tensor))
-        return scope.initializers[name]
-    # No elements of X: that has its type, whatever a function is called with, at every opset.
-    assert node.graph is not None
-    tape = ir.tape.Tape()
-    flat, none = (tape.op("Constant", [], {"value": ir.tensor(np.array(n, np.int64))}) for n in ([-1], []))
-    empty = tape.op("Gather", [tape.op("Reshape", [node.inputs[0], flat]), none])
-    node.graph.insert_before(node, tape.nodes)
-    return empty
+def _in_node(node: ir.Node, error: object) -> OnnxShiftError:
+    return OnnxShiftError(f"node {label(node)!r}: {error}")

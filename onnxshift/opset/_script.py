@@ -4,9 +4,8 @@ from typing import Any
 
 from onnxscript import tensor, values
 
-from onnxshift.opset._nodes import VERSION
-from onnxshift.reference import SPECS
-from onnxshift.reference._op import DOMAIN
+from onnxshift.reference import FUNCTIONS
+from onnxshift.spec import DOMAIN, VERSION
 
 
 class ScriptOp(values.Op):
@@ -18,4 +17,4 @@ class ScriptOp(values.Op):
     def __call__(self, *inputs: Any, **attributes: Any) -> tensor.Tensor:
         """Eager mode runs the reference."""
         arrays = [value.value if isinstance(value, tensor.Tensor) else value for value in inputs]
-        return tensor.Tensor(SPECS[self.name].run(arrays, attributes))
+        return tensor.Tensor(FUNCTIONS[self.name](*arrays, **attributes))

@@ -5,36 +5,26 @@ Each function takes the inputs and attributes of docs/ops.md. `OPS` serves as `n
 """
 
 import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from onnxshift.reference._blur_pool import BlurPool, MaxBlurPool, blur_pool, max_blur_pool
-from onnxshift.reference._conv_blur_pool import ConvBlurPool, conv_blur_pool
-from onnxshift.reference._deform_conv import DeformConv, deform_conv
-from onnxshift.reference._op import Op
-from onnxshift.reference._roi_pool import DeformPSRoIPool, DeformRoIPool, deform_ps_roi_pool, deform_roi_pool
+import numpy as np
+
+from onnxshift.reference._blur_pool import blur_pool, max_blur_pool
+from onnxshift.reference._conv_blur_pool import conv_blur_pool
+from onnxshift.reference._deform_conv import deform_conv
+from onnxshift.reference._roi_pool import deform_ps_roi_pool, deform_roi_pool
 
 if TYPE_CHECKING:
-    from onnxshift.reference._evaluator import OPS
+    from onnxshift.reference._evaluator import OPS as OPS
 
-__all__ = [
-    "OPS",
-    "SPECS",
-    "blur_pool",
-    "conv_blur_pool",
-    "deform_conv",
-    "deform_ps_roi_pool",
-    "deform_roi_pool",
-    "max_blur_pool",
-]
-
-# Each op's attributes, checks, output shape and arithmetic, by op type.
-SPECS: dict[str, type[Op]] = {
-    "BlurPool": BlurPool,
-    "MaxBlurPool": MaxBlurPool,
-    "DeformConv": DeformConv,
-    "ConvBlurPool": ConvBlurPool,
-    "DeformRoIPool": DeformRoIPool,
-    "DeformPSRoIPool": DeformPSRoIPool,
+FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "BlurPool": blur_pool,
+    "MaxBlurPool": max_blur_pool,
+    "DeformConv": deform_conv,
+    "ConvBlurPool": conv_blur_pool,
+    "DeformRoIPool": deform_roi_pool,
+    "DeformPSRoIPool": deform_ps_roi_pool,
 }
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
-from onnxshift.reference import SPECS
-from onnxshift.reference._op import DOMAIN
+from onnxshift.reference import FUNCTIONS
+from onnxshift.spec import DOMAIN
 
 
 class _Runner(OpRun):
@@ -15,8 +15,8 @@ class _Runner(OpRun):
     def _run(self, *inputs: np.ndarray | None, **attributes: Any) -> tuple[np.ndarray]:
         # The evaluator adds the defaults of the standard op of the same name.
         given = {attribute.name: attributes[attribute.name] for attribute in self.onnx_node.attribute}
-        return (SPECS[type(self).__name__].run(inputs, given),)
+        return (FUNCTIONS[type(self).__name__](*inputs, **given),)
 
 
 # The evaluator finds an op by its class's name.
-OPS = [type(name, (_Runner,), {}) for name in SPECS]
+OPS = [type(name, (_Runner,), {}) for name in FUNCTIONS]

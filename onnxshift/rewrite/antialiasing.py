@@ -13,24 +13,21 @@ import onnx
 import onnx_ir as ir
 
 from onnxshift import opset
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import ModelSource, load_model, to_proto
-from onnxshift.opset._nodes import fix_names
-from onnxshift.rewrite.constants import constant, static_dim
+from onnxshift.errors import Declined, OnnxShiftError
+from onnxshift.graph.build import Builder
+from onnxshift.graph.constants import constant
+from onnxshift.graph.edit import append_node, replace_node, set_attributes, set_input
+from onnxshift.graph.load import ModelSource, load_model
+from onnxshift.graph.read import attribute, dtype_of, is_needed, is_op, label, producer, static_dim
+from onnxshift.graph.save import to_proto
+from onnxshift.graph.window import Window, read_window
+from onnxshift.report import Report
 from onnxshift.rewrite.filters import factor
-from onnxshift.rewrite.graph import (
-    attribute,
-    input_at,
-    is_op,
-    producer,
-    replace_node,
-    require_supported,
-    set_attributes,
-)
-from onnxshift.rewrite.padding import window_pads
+from onnxshift.rewrite.journal import Journal
+from onnxshift.rewrite.limits import require_supported
 from onnxshift.rewrite.pointwise import pointwise_tail
 from onnxshift.rewrite.prepare import prepare
-from onnxshift.rewrite.report import Declined, Report
+from onnxshift.spec import DOMAIN
 
 _FILTER_SIZES = range(2, 8)
 _OLDEST_OPSET = 11
@@ -55,8 +52,7 @@ def antialias_with_report(
     """As `antialias`. Every strided layer is in the report, as fused or as declined."""
     if filter_size not in _FILTER_SIZES:
         raise OnnxShiftError(f"expected a filter size from 2 to 7, got {filter_size}")
-    model, report = _at_supported_opset(load_model(source)), Report()
-    opset.check_version(model)
+    model, journal = _at_supported_opset(load_model(source)), Journal()
     prepare(model)
     stems = set() if stem else _stems(model)
     for node in [node for node in model.graph.all_nodes() if _subsamples(node)]:
@@ -64,13 +60,11 @@ def antialias_with_report(
             _require_replaceable(node)
             if node.op_type == "Conv":
                 _require_ordinary_conv(node, node in stems, patch_embeddings)
-            _REPLACEMENTS[node.op_type](node, filter_size, report)
+            _REPLACEMENTS[node.op_type](node, filter_size, journal)
         except Declined as refusal:
-            report.decline(node, str(refusal))
-    if not report.fused:
+            journal.decline(node, str(refusal))
+    if not (report := journal.report(model)).fused:
         return load_model(source), report
-    fix_names(model)
-    model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
     opset.embed(model)
     return model, report
 
@@ -110,21 +104,22 @@ def _require_replaceable(node: ir.Node) -> None:
         raise Declined("only Conv, MaxPool and AveragePool have a replacement")
     if any(producer(value, "DequantizeLinear") for value in node.inputs):
         raise Declined("it is quantized: anti-alias the float model, then quantize")
-    if len(kernel := _kernel(node)) > 3:
+    window = read_window(node)
+    if len(kernel := window.kernel) > 3:
         raise Declined("it has more than 3 spatial axes")
-    require_supported(_dtype(node), () if node.op_type == "Conv" else kernel, attribute(node, "strides"))
+    require_supported(dtype_of(node), () if node.op_type == "Conv" else kernel, window.strides)
     if node.op_type == "Conv":
         return
-    if max(attribute(node, "dilations", [1])) > 1:
+    if max(window.dilations) > 1:
         raise Declined("its window is dilated")
-    if any(indices.uses() or indices.is_graph_output() for indices in node.outputs[1:]):
+    if any(map(is_needed, node.outputs[1:])):
         raise Declined("its indices are used")
     if all((static_dim(node.inputs[0], 2 + axis) or np.inf) <= size for axis, size in enumerate(kernel)):
         raise Declined("it pools the whole map")
 
 
 def _require_ordinary_conv(node: ir.Node, is_stem: bool, patch_embeddings: bool) -> None:
-    kernel = _kernel(node)
+    kernel = read_window(node).kernel
     weight = constant(node.inputs[1]) if static_dim(node.inputs[1], 1) == 1 else None
     shared = factor(weight) if weight is not None and len(weight) == attribute(node, "group", 1) else None
     if shared and max(kernel) > 1 and all((taps > 0).all() or (taps < 0).all() for taps in shared.taps):
@@ -136,73 +131,58 @@ def _require_ordinary_conv(node: ir.Node, is_stem: bool, patch_embeddings: bool)
         raise Declined("it is the stem (--stem includes it)")
 
 
-def _replace_conv(conv: ir.Node, size: int, report: Report) -> None:
-    assert conv.graph is not None
-    kernel, strides = _kernel(conv), attribute(conv, "strides")
-    tail = pointwise_tail(conv.outputs[0], len(kernel))
-    name = f"{conv.name or conv.outputs[0].name}/blur"
-    attributes = _blur(conv, size)
-    set_attributes(conv, strides=[1] * len(strides))
+def _replace_conv(conv: ir.Node, size: int, journal: Journal) -> None:
+    window = read_window(conv)
+    tail, attributes = pointwise_tail(conv.outputs[0], window.rank), _blur(window, size)
+    set_attributes(conv, strides=[1] * window.rank)
     # A shortcut's 1x1 projection commutes with the blur, and costs a quarter as much after it.
-    if tail.is_affine and max(kernel) == 1 and not any(attribute(conv, "pads", ())):
-        blur = ir.node("BlurPool", conv.inputs[:1], attributes, domain=opset.DOMAIN, name=name)
-        blur.outputs[0].name, blur.outputs[0].dtype = name, _dtype(conv)
-        conv.graph.insert_before(conv, blur)
-        conv.replace_input_with(0, blur.outputs[0])
-        report.fuse(conv, "shortcut Conv")
-        return
-    dense, after = tail.values[-1], tail.values[-1].producer()
-    assert after is not None
-    attributes["channels_last"] = int(tail.channels_last)
-    blur = ir.node("BlurPool", [None], attributes, domain=opset.DOMAIN, name=name)
-    conv.graph.insert_after(after, blur)
-    result = blur.outputs[0]
-    result.name, result.shape, result.dtype = dense.name, dense.shape, _dtype(conv)
-    dense.replace_all_uses_with(result, replace_graph_outputs=True)
-    dense.name = f"{dense.name}/dense"
-    blur.replace_input_with(0, dense)
-    for value in tail.values:
-        for output in value.producer().outputs:  # type: ignore[union-attr]
-            output.shape = None
-    report.fuse(conv, "Conv")
+    if tail.is_affine and max(window.kernel) == 1 and not any(window.pads):
+        blur = Builder(conv).node("BlurPool", conv.inputs[:1], attributes, DOMAIN)
+        set_input(conv, 0, blur.outputs[0])
+        journal.fuse(conv, "shortcut Conv")
+    else:
+        last: Any = tail.values[-1].producer()
+        attributes["channels_last"] = int(tail.channels_last)
+        blur = append_node(last, "BlurPool", attributes, DOMAIN).producer()  # type: ignore[assignment]
+        journal.fuse(conv, "Conv")
+    blur.name, blur.outputs[0].dtype = f"{label(conv)}/blur", dtype_of(conv)  # type: ignore[assignment]
 
 
-def _replace_max_pool(pool: ir.Node, size: int, report: Report) -> None:
-    kernel, pads = _kernel(pool), _pool_pads(pool)
-    if not all(0 <= pad < window for pad, window in zip(pads, kernel * 2, strict=True)):
+def _replace_max_pool(pool: ir.Node, size: int, journal: Journal) -> None:
+    window = read_window(pool)
+    kernel, pads = window.kernel, _pool_pads(window)
+    if not np.less(pads, kernel * 2).all():
         raise Declined("its padding is as wide as its window")
-    attributes = _blur(pool, size) | {"max_kernel_shape": kernel, "max_pads": pads}
-    report.fuse(replace_node(pool, "MaxBlurPool", pool.inputs, attributes), "MaxPool")
+    attributes = _blur(window, size) | {"max_kernel_shape": kernel, "max_pads": pads}
+    journal.fuse(replace_node(pool, "MaxBlurPool", pool.inputs, attributes, DOMAIN), "MaxPool")
 
 
-def _replace_average_pool(pool: ir.Node, size: int, report: Report) -> None:
-    kernel, strides = _kernel(pool), attribute(pool, "strides")
-    if any(window > size or stride > size for window, stride in zip(kernel, strides, strict=True)):
+def _replace_average_pool(pool: ir.Node, size: int, journal: Journal) -> None:
+    window = read_window(pool)
+    kernel, strides = window.kernel, window.strides
+    if max(kernel + strides) > size:
         raise Declined(f"its window or stride is wider than the {size}-tap filter")
     # The blur takes the window's place too, so it also smooths an axis that is pooled at stride 1.
     taps = [size if max(pair) > 1 else 1 for pair in zip(kernel, strides, strict=True)]
-    attributes = {"kernel_shape": taps, "strides": strides}
-    if (auto_pad := attribute(pool, "auto_pad", "NOTSET")).startswith("SAME"):
-        attributes["auto_pad"] = auto_pad
+    attributes: dict[str, Any] = {"kernel_shape": taps, "strides": strides}
+    if window.same:
+        attributes["auto_pad"] = window.same
     else:
         growth = np.subtract(_centred(taps), _centred(kernel))
-        attributes["pads"] = (_pool_pads(pool) + growth).tolist()
-    report.fuse(replace_node(pool, "BlurPool", pool.inputs, attributes), "AveragePool")
+        attributes["pads"] = (_pool_pads(window) + growth).tolist()
+    journal.fuse(replace_node(pool, "BlurPool", pool.inputs, attributes, DOMAIN), "AveragePool")
 
 
 _REPLACEMENTS = {"Conv": _replace_conv, "MaxPool": _replace_max_pool, "AveragePool": _replace_average_pool}
 
 
-def _blur(node: ir.Node, size: int) -> dict[str, Any]:
-    """The blur that keeps the positions that `node` kept."""
-    strides = attribute(node, "strides")
-    taps = [size if stride > 1 else 1 for stride in strides]
-    attributes = {"kernel_shape": taps, "strides": strides}
-    dilations = attribute(node, "dilations", [1] * len(strides))
-    spans = [(window - 1) * step + 1 for window, step in zip(_kernel(node), dilations, strict=True)]
+def _blur(window: Window, size: int) -> dict[str, Any]:
+    """The blur that keeps the positions that the window kept."""
+    taps = [size if stride > 1 else 1 for stride in window.strides]
+    attributes = {"kernel_shape": taps, "strides": window.strides}
     # These windows keep outputs 0, 2, 4... of an odd size and 1, 3, 5... of an even one, as SAME_UPPER does.
-    parity = {"SAME_UPPER": 1, "SAME_LOWER": 0}.get(attribute(node, "auto_pad"))
-    if any(span > 1 and span % 2 == parity for span in spans):
+    parity = {"SAME_UPPER": 1, "SAME_LOWER": 0}.get(window.same or "")
+    if any(span > 1 and span % 2 == parity for span in window.spans):
         return attributes | {"auto_pad": "SAME_UPPER"}
     return attributes | {"pads": _centred(taps)}
 
@@ -212,27 +192,9 @@ def _centred(windows: list[int]) -> list[int]:
     return [(size - 1) // 2 for size in windows] + [size // 2 for size in windows]
 
 
-def _pool_pads(pool: ir.Node) -> list[int]:
+def _pool_pads(window: Window) -> list[int]:
     """The pads under which the pool at stride 1, subsampled, has the pool's own size."""
-    kernel = _kernel(pool)
-    rank, pads = len(kernel), list(window_pads(pool, kernel))
-    if attribute(pool, "ceil_mode", 0) and attribute(pool, "auto_pad", "NOTSET") == "NOTSET":
-        # Rounding up admits every window that starts inside the map.
-        for axis, (window, stride) in enumerate(zip(kernel, attribute(pool, "strides"), strict=True)):
-            pads[rank + axis] = min(pads[rank + axis] + stride - 1, window - 1)
-    return pads
-
-
-def _kernel(node: ir.Node) -> list[int]:
-    rank = len(attribute(node, "strides"))
-    kernel = attribute(node, "kernel_shape") or [
-        static_dim(input_at(node, 1), 2 + axis) for axis in range(rank)
-    ]
-    if None in kernel or len(kernel) != rank:
-        raise Declined("its kernel size is not known")
-    return kernel
-
-
-def _dtype(node: ir.Node) -> Any:
-    values = (*node.inputs, node.outputs[0])
-    return next((value.dtype for value in values if value is not None and value.dtype), None)
+    begins, ends = window.pads[: window.rank], window.pads[window.rank :]
+    if window.ceil_mode and not window.same:  # Rounding up admits every window that starts inside the map.
+        ends = (np.minimum(np.add(ends, window.strides), window.kernel) - 1).tolist()
+    return begins + ends

@@ -1,27 +1,24 @@
 """A depthwise Conv with one separable filter, its padding and a dense MaxPool before it: a BlurPool."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxshift.errors import Declined
+from onnxshift.graph.constants import constant, require_constant
+from onnxshift.graph.edit import replace_node
+from onnxshift.graph.read import attribute, input_at, is_needed, is_op, producer, static_dim
+from onnxshift.graph.window import Padding, Window, read_pad, read_window
 from onnxshift.rewrite import conv_blur_pool, filters
-from onnxshift.rewrite.constants import constant, require_constant, static_dim, without_zeros
+from onnxshift.rewrite.circular import read_circular
 from onnxshift.rewrite.fold import CHANNELS
-from onnxshift.rewrite.graph import (
-    add_constant,
-    attribute,
-    input_at,
-    is_op,
-    producer,
-    replace_node,
-    require_supported,
-    rewrite_each,
-)
+from onnxshift.rewrite.journal import Journal, rewrite_each
 from onnxshift.rewrite.layout import comes_from, insert_transpose, is_transpose
-from onnxshift.rewrite.padding import Padding, read_circular, read_pad, window_pads
-from onnxshift.rewrite.report import Declined, Report
+from onnxshift.rewrite.limits import require_supported, without_zeros
+from onnxshift.spec import DOMAIN
 
 # A filter this close to a blur earns a reason in the report. Other depthwise layers are passed over.
 _RESEMBLANCE = 0.05
@@ -40,28 +37,28 @@ class _Input:
     absorbed: tuple[ir.Node, ...] = ()
 
 
-def apply(model: ir.Model, report: Report, fuse_blocked: bool = False) -> None:
+def apply(model: ir.Model, journal: Journal, fuse_blocked: bool = False) -> None:
     """Rewrites each blur. `fuse_blocked` takes even those that the runtime's own layout suits."""
-    rewrite_each(model, report, lambda conv, report: _rewrite(conv, report, fuse_blocked), "Conv")
+    rewrite_each(model, journal, lambda conv, journal: _rewrite(conv, journal, fuse_blocked), "Conv")
 
 
-def _rewrite(conv: ir.Node, report: Report, fuse_blocked: bool) -> None:
+def _rewrite(conv: ir.Node, journal: Journal, fuse_blocked: bool) -> None:
     if not _resembles_blur(conv):
         return
     if producer(conv.inputs[1], "DequantizeLinear"):
         raise Declined("it is inside a quantized region")
     weights = require_constant(conv.inputs[1], "the filter")
-    channels, _, *kernel = weights.shape
-    strides = attribute(conv, "strides", [1] * len(kernel))
+    channels, window = len(weights), read_window(conv, weights.shape[2:])
+    kernel, strides = window.kernel, window.strides
     dtype = ir.DataType.from_numpy(weights.dtype)
     require_supported(dtype, kernel)
-    if set(attribute(conv, "dilations", [1])) != {1}:
+    if max(window.dilations) > 1:
         raise Declined("the filter is dilated")
     blur = filters.factor(weights[:, 0])
     if blur is None:
         raise Declined("the channels do not share one separable filter")
 
-    source = _read_input(conv, kernel, strides)
+    source = _read_input(conv, window)
     pads = source.padding.sides.ravel().tolist()
     require_supported(dtype, source.max_stage.get("max_kernel_shape", ()), strides + pads, source.x)
     quantized_next = any(is_op(node, "QuantizeLinear") for node in conv.successors())
@@ -86,17 +83,15 @@ def _rewrite(conv: ir.Node, report: Report, fuse_blocked: bool) -> None:
         "border": source.padding.border,
         **source.max_stage,
     }
-    if _pads_by_size(conv, strides):
-        attributes["auto_pad"] = attribute(conv, "auto_pad")
+    if window.pads_by_size:
+        attributes["auto_pad"] = window.same
     # The op starts channels first, like the Conv. The layout pass then removes what Transposes it can.
     x = insert_transpose(conv, source.x, len(kernel)) if source.channels_last else source.x
-    scale = None if blur.scale is None else add_constant(conv, "scale", blur.scale)
-    fused = replace_node(
-        conv, "MaxBlurPool" if source.max_stage else "BlurPool", [x, scale, bias], attributes
-    )
+    op_type = "MaxBlurPool" if source.max_stage else "BlurPool"
+    fused = replace_node(conv, op_type, [x, blur.scale, bias], attributes, DOMAIN)
     fused.outputs[0].dtype = dtype
     fused.meta[CHANNELS] = channels
-    report.fuse(fused, *(node.op_type for node in source.absorbed), "Conv")
+    journal.fuse(fused, *(node.op_type for node in source.absorbed), "Conv")
 
 
 def _resembles_blur(conv: ir.Node) -> bool:
@@ -122,21 +117,15 @@ def _resembles_blur(conv: ir.Node) -> bool:
     )
 
 
-def _pads_by_size(conv: ir.Node, strides: list[int]) -> bool:
-    return attribute(conv, "auto_pad", "").startswith("SAME") and max(strides) > 1
-
-
-def _read_input(conv: ir.Node, kernel: list[int], strides: list[int]) -> _Input:
+def _read_input(conv: ir.Node, window: Window) -> _Input:
     """Walks up from the Conv through padding and layout changes, as far as a MaxPool."""
-    rank, pads = len(kernel), window_pads(conv, kernel)
-    x = conv.inputs[0]
-    if x is None or len(strides) != rank or len(pads) != 2 * rank or min(strides) < 1 or min(pads) < 0:
+    rank, x = window.rank, conv.inputs[0]
+    if x is None:
         raise Declined("the Conv is malformed")
-    by_size = _pads_by_size(conv, strides)
-    if by_size and any(stride > size for stride, size in zip(strides, kernel, strict=True)):
+    if window.pads_by_size and np.greater(window.strides, window.kernel).any():
         raise Declined("runtimes disagree on SAME padding when the stride exceeds the filter")
 
-    found = _Input(x, Padding("zero", np.reshape(pads, (2, rank))))
+    found = _Input(x, Padding("zero", np.reshape(window.pads, (2, rank))))
     channels_last, unshared = False, True
     passed: list[ir.Node] = []
     while (node := x.producer()) is not None and node.graph is conv.graph:
@@ -162,12 +151,12 @@ def _read_input(conv: ir.Node, kernel: list[int], strides: list[int]) -> _Input:
             break
         if is_op(node, "Pad"):
             step = operand, read_pad(node, spatial_axes)
-        elif is_op(node, "Concat") and (circular := read_circular(node, spatial_axes, kernel)):
+        elif is_op(node, "Concat") and (circular := read_circular(node, spatial_axes, window.kernel)):
             step = circular
         else:
             break
         x, padding = step
-        if by_size and padding.sides.any():
+        if window.pads_by_size and padding.sides.any():
             raise Declined("SAME padding follows another padding")
         found = _Input(x, found.padding.after(padding), channels_last, {}, tuple(passed))
     return found
@@ -175,11 +164,9 @@ def _read_input(conv: ir.Node, kernel: list[int], strides: list[int]) -> _Input:
 
 def _read_max(pool: ir.Node, rank: int) -> dict[str, list[int]]:
     """Returns the attributes for a MaxPool that is dense, and nothing for any other."""
-    window = attribute(pool, "kernel_shape", [])
-    pads = window_pads(pool, window)
-    dense = set(attribute(pool, "strides", [1]) + attribute(pool, "dilations", [1])) == {1}
-    needs_indices = any(output.uses() or output.is_graph_output() for output in pool.outputs[1:])
-    if not dense or needs_indices or len(window) != rank or len(pads) != 2 * rank:
-        return {}
-    inside = all(0 <= pad < size for pad, size in zip(pads, window * 2, strict=True))
-    return {"max_kernel_shape": window, "max_pads": pads} if inside else {}
+    with contextlib.suppress(Declined):
+        window = read_window(pool)
+        inside = np.less(window.pads, window.kernel * 2).all()
+        if window.is_dense and window.rank == rank and inside and not any(map(is_needed, pool.outputs[1:])):
+            return {"max_kernel_shape": window.kernel, "max_pads": window.pads}
+    return {}

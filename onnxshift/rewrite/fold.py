@@ -7,21 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.opset import DOMAIN
-from onnxshift.opset._nodes import dtype_of
-from onnxshift.rewrite.constants import constant, is_absent, require_constant, static_dim
-from onnxshift.rewrite.graph import (
-    add_constant,
-    attribute,
-    input_at,
-    is_op,
-    replace_value,
-    rewrite_each,
-    set_attributes,
-    set_input,
-    sole_consumer,
-)
-from onnxshift.rewrite.report import Declined, Report
+from onnxshift.errors import Declined
+from onnxshift.graph.constants import constant, require_constant
+from onnxshift.graph.edit import replace_value, set_attributes, set_input
+from onnxshift.graph.read import attribute, dtype_of, input_at, is_op, sole_consumer, static_dim
+from onnxshift.opset import present
+from onnxshift.rewrite.journal import Journal, rewrite_each
+from onnxshift.spec import DOMAIN
 
 # In a blur's `meta`: its channel count, which the shapes around it may not give.
 CHANNELS = "onnxshift.channels"
@@ -48,27 +40,27 @@ class Affine:
 
     def fold_into(self, node: ir.Node, weight_at: int, bias_at: int, dtype: ir.DataType) -> None:
         """Updates the two inputs of `node`. An absent weight counts as ones, and an absent bias as zeros."""
-        weight, bias = (_optional(node, index) for index in (weight_at, bias_at))
+        weight, bias = (present(input_at(node, index)) for index in (weight_at, bias_at))
         scales = (self.scale != 1).any()
         updates = {}
         with np.errstate(all="ignore"):
             if scales:
                 old = np.ones(len(self.scale)) if weight is None else require_constant(weight, "the weight")
-                updates[weight_at, "weight"] = _scaled(old, self.scale, dtype)
+                updates[weight_at] = _scaled(old, self.scale, dtype)
             if self.shift.any() or (scales and bias is not None):
                 old = np.zeros(len(self.scale)) if bias is None else require_constant(bias, "the bias")
                 if old.shape != self.scale.shape:
                     raise Declined("the bias does not have one value a channel")
-                updates[bias_at, "bias"] = (old * self.scale + self.shift).astype(dtype.numpy())
+                updates[bias_at] = (old * self.scale + self.shift).astype(dtype.numpy())
         if not all(np.isfinite(array).all() for array in updates.values()):
             raise Declined("the folded weights would not be finite")
-        for (index, role), array in updates.items():
-            set_input(node, index, add_constant(node, role, array))
+        for index, array in updates.items():
+            set_input(node, index, array)
 
 
-def apply(model: ir.Model, report: Report) -> None:
+def apply(model: ir.Model, journal: Journal) -> None:
     """Extends each of our ops that has no activation yet."""
-    rewrite_each(model, report, _rewrite, "BlurPool", "MaxBlurPool", "DeformConv", domain=DOMAIN)
+    rewrite_each(model, journal, _rewrite, "BlurPool", "MaxBlurPool", "DeformConv", domain=DOMAIN)
 
 
 def read_activation(node: ir.Node) -> dict[str, Any] | None:
@@ -91,11 +83,11 @@ def read_activation(node: ir.Node) -> dict[str, Any] | None:
     return {"activation": "clip", "alpha": bounds[0], "beta": bounds[1]}
 
 
-def _rewrite(node: ir.Node, report: Report) -> None:
+def _rewrite(node: ir.Node, journal: Journal) -> None:
     if attribute(node, "activation", "none") != "none":
         return
     y = node.outputs[0]
-    followers = _fold_affine(node, report)
+    followers = _fold_affine(node, journal)
     last = followers[-1].outputs[0] if followers else y
     reader = sole_consumer(last)
     if reader is not None and (activation := read_activation(reader)):
@@ -103,10 +95,10 @@ def _rewrite(node: ir.Node, report: Report) -> None:
         followers.append(reader)
     if followers:
         replace_value(followers[-1].outputs[0], y)
-        report.fuse(node, *(follower.op_type for follower in followers))
+        journal.fuse(node, *(follower.op_type for follower in followers))
 
 
-def _fold_affine(node: ir.Node, report: Report) -> list[ir.Node]:
+def _fold_affine(node: ir.Node, journal: Journal) -> list[ir.Node]:
     """Folds the longest run of affine nodes into the inputs of `node`. Returns them, still in the graph."""
     y = node.outputs[0]
     deformable = node.op_type == "DeformConv"
@@ -123,7 +115,7 @@ def _fold_affine(node: ir.Node, report: Report) -> list[ir.Node]:
         try:
             longer = affine.then(reader, y, axis, rank)
         except Declined as refusal:
-            report.decline(reader, str(refusal))
+            journal.decline(reader, str(refusal))
             break
         if longer is None:
             break
@@ -132,7 +124,7 @@ def _fold_affine(node: ir.Node, report: Report) -> list[ir.Node]:
     try:
         affine.fold_into(node, 1, 3 if deformable else 2, dtype)
     except Declined as refusal:
-        report.decline(followers[0], str(refusal))
+        journal.decline(followers[0], str(refusal))
         return []
     return followers
 
@@ -178,8 +170,3 @@ def _scaled(weight: np.ndarray, scale: np.ndarray, dtype: ir.DataType) -> np.nda
     if dtype == ir.DataType.FLOAT16 and np.linalg.norm(rounded - exact) > 1e-3 * np.linalg.norm(exact):
         raise Declined("the folded weights would not fit float16")
     return rounded.reshape(weight.shape)
-
-
-def _optional(node: ir.Node, index: int) -> ir.Value | None:
-    value = input_at(node, index)
-    return None if is_absent(value) else value

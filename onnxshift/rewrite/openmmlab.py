@@ -3,23 +3,18 @@
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from onnxshift import opset
-from onnxshift._errors import OnnxShiftError
-from onnxshift.opset._nodes import dtype_of
-from onnxshift.reference import SPECS
-from onnxshift.rewrite.constants import is_absent, static_dim, without_zeros
-from onnxshift.rewrite.graph import (
-    add_constant,
-    attribute,
-    input_at,
-    replace_node,
-    require_supported,
-    rewrite_each,
-)
-from onnxshift.rewrite.report import Declined, Report
+from onnxshift.errors import Declined, OnnxShiftError
+from onnxshift.graph.build import Builder
+from onnxshift.graph.edit import replace_node
+from onnxshift.graph.inference import Described
+from onnxshift.graph.read import attribute, dtype_of, input_at, static_dim
+from onnxshift.graph.upgrade import raise_opset
+from onnxshift.opset import present
+from onnxshift.rewrite.journal import Journal, rewrite_each
+from onnxshift.rewrite.limits import require_supported, without_zeros
+from onnxshift.spec import DOMAIN, SPECS
 
 _DOMAINS = ("mmcv", "mmdeploy")
 _INTERPOLATIONS = {0: "linear", 1: "nearest", 2: "cubic"}
@@ -27,53 +22,45 @@ _BORDERS = {0: "zeros", 1: "border", 2: "reflection"}
 _INTS, _FLOAT = ir.AttributeType.INTS, ir.AttributeType.FLOAT
 _FAR_OUTSIDE = -60000.0  # An offset that float16 holds.
 
-# Standard ops with the output shape of each node. They are for shape inference alone, and never run.
-_CONV = '{ y = Einsum <equation = "mcij,nkhw->nmhw"> (w, o) }'
-_STAND_INS = {
-    "MMCVDeformConv2d": f"(x, o, w) => (y) {_CONV}",
-    "MMCVModulatedDeformConv2d": f"(x, o, m, w, b) => (y) {_CONV}",
-    "TRTDCNv3": '(x, o, m) => (y) { y = Einsum <equation = "bijc,nhwk->nhwc"> (x, o) }',
-    "grid_sampler": "(x, grid) => (y) { y = GridSample (x, grid) }",
-    "MMCVDeformRoIPool": """<pooled_height, pooled_width> (x, rois, o) => (y) {
-        n = ArgMax <axis = 1, keepdims = 0> (rois)
-        y = RoiAlign <output_height: int = @pooled_height, output_width: int = @pooled_width> (x, rois, n)
-    }""",
-}
 
-
-def apply(model: ir.Model, report: Report) -> None:
-    """Rewrites each node, and fills in the types and shapes that follow it."""
-    found = {
-        (node.domain, node.op_type)
-        for node in model.graph.all_nodes()
-        if node.domain in _DOMAINS and node.op_type in _STAND_INS
-    }
-    if not found:
-        return
-    _infer_shapes_through(model, found)
+def apply(model: ir.Model, journal: Journal) -> None:
+    """Rewrites each node."""
     rewrites = {
+        "MMCVDeformConv2d": _deform_conv,
+        "MMCVModulatedDeformConv2d": _deform_conv,
         "TRTDCNv3": _dcnv3,
-        "grid_sampler": lambda node, report: _grid_sampler(model, node, report),
+        "grid_sampler": lambda node, journal: _grid_sampler(model, node, journal),
         "MMCVDeformRoIPool": _roi_pool,
     }
-    for domain, op_type in sorted(found):
-        rewrite_each(model, report, rewrites.get(op_type, _deform_conv), op_type, domain=domain)
+    for domain in _DOMAINS:
+        rewrite_each(
+            model, journal, lambda node, _: rewrites[node.op_type](node, journal), *rewrites, domain=domain
+        )
     for domain in set(_DOMAINS) - {node.domain for node in model.graph.all_nodes()}:
         model.opset_imports.pop(domain, None)
 
 
-def _infer_shapes_through(model: ir.Model, ops: set[tuple[str, str]]) -> None:
-    """Lends each op a body, so that one pass reaches the end of a network with any number of them."""
-    for domain, op_type in ops:
-        text = f'<domain: "{domain}", opset_import: ["": 20]> {op_type} {_STAND_INS[op_type]}'
-        model.functions[domain, op_type, ""] = ir.serde.deserialize_function(onnx.parser.parse_function(text))
-        model.opset_imports.setdefault(domain, 1)
-    opset.infer_shapes(model)
-    for domain, op_type in ops:
-        del model.functions[domain, op_type, ""]
+def describe(node: ir.Node) -> list[Described] | None:
+    """The type and shape of a node's output."""
+    if node.domain not in _DOMAINS:
+        return None
+    x, field = (list((value and value.shape) or [None] * 4) for value in _inputs(node, 2, len(node.inputs)))
+    if node.op_type.endswith("DeformConv2d"):
+        weight = input_at(node, 2 if node.op_type == "MMCVDeformConv2d" else 3)
+        sizes = [x[0], static_dim(weight, 0), *field[2:]]
+    elif node.op_type == "TRTDCNv3":
+        sizes = [*field[:3], x[-1]]
+    elif node.op_type == "MMCVDeformRoIPool":
+        sizes = [field[0], *x[1:2], _required(node, "pooled_height"), _required(node, "pooled_width")]
+    elif node.op_type == "grid_sampler":
+        sizes = [*x[:2], *field[1:-1]] if (grid := node.inputs[1]) and grid.shape else []
+    else:
+        return None
+    dtype = dtype_of(node)
+    return [(ir.TensorType(dtype) if dtype else None, ir.Shape(sizes) if sizes else None)]
 
 
-def _deform_conv(node: ir.Node, report: Report) -> None:
+def _deform_conv(node: ir.Node, journal: Journal) -> None:
     if node.op_type == "MMCVDeformConv2d":
         x, offset, weight = _inputs(node, 3)
         mask = bias = None
@@ -96,10 +83,12 @@ def _deform_conv(node: ir.Node, report: Report) -> None:
     _require_valid("DeformConv", attributes)
     require_supported(dtype_of(node), kernel, x=x)
     bias = without_zeros(bias, static_dim(weight, 0))
-    report.fuse(replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes), node.op_type)
+    journal.fuse(
+        replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes, DOMAIN), node.op_type
+    )
 
 
-def _dcnv3(node: ir.Node, report: Report) -> None:
+def _dcnv3(node: ir.Node, journal: Journal) -> None:
     x, offset, mask = _inputs(node, 3)
     kernel, strides, dilations, pads = (
         [_required(node, f"{name}_{axis}") for axis in "hw"]
@@ -130,33 +119,24 @@ def _dcnv3(node: ir.Node, report: Report) -> None:
         if taps == 1:
             raise Declined("remove_center leaves it no tap")
         centre = kernel[1] // 2 * kernel[0] + kernel[0] // 2
-        offset = _with_tap(
-            node, "offset", offset, groups, taps, centre, np.full(2, _FAR_OUTSIDE, dtype.numpy())
-        )
-        mask = _with_tap(node, "mask", mask, groups, taps, centre, np.zeros(1, dtype.numpy()))
-    weight = add_constant(node, "unit_weights", np.ones((channels, 1, *kernel), dtype.numpy()))
-    report.fuse(replace_node(node, "DeformConv", [x, weight, offset, None, mask], attributes), node.op_type)
+        offset = _with_tap(node, offset, groups, taps, centre, np.full(2, _FAR_OUTSIDE, dtype.numpy()))
+        mask = _with_tap(node, mask, groups, taps, centre, np.zeros(1, dtype.numpy()))
+    weight = np.ones((channels, 1, *kernel), dtype.numpy())
+    journal.fuse(
+        replace_node(node, "DeformConv", [x, weight, offset, None, mask], attributes, DOMAIN), node.op_type
+    )
 
 
-def _with_tap(
-    node: ir.Node, role: str, value: ir.Value, groups: int, taps: int, at: int, tap: np.ndarray
-) -> ir.Value:
+def _with_tap(node: ir.Node, value: ir.Value, groups: int, taps: int, at: int, tap: np.ndarray) -> ir.Value:
     """Inserts `tap`, whose entries are all the same, at place `at` of each group's taps."""
-
-    def op(op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
-        inputs = [x if isinstance(x, ir.Value) else add_constant(node, role, np.asarray(x)) for x in operands]
-        new = ir.node(op_type, inputs, attributes)
-        node.prepend(new)
-        return new.outputs[0]
-
-    width = len(tap)
+    op, width = Builder(node).op, len(tap)
     grouped = op("Reshape", value, [0, 0, 0, groups, (taps - 1) * width])
-    before = op("Pad", op("Slice", grouped, [0], [at * width], [4]), [0] * 9 + [width], tap[0])
+    before = op("Pad", op("Slice", grouped, [0], [at * width], [4]), [0] * 9 + [width], np.array(tap[0]))
     after = op("Slice", grouped, [at * width], [taps * width], [4])
     return op("Reshape", op("Concat", before, after, axis=4), [0, 0, 0, groups * taps * width])
 
 
-def _roi_pool(node: ir.Node, report: Report) -> None:
+def _roi_pool(node: ir.Node, journal: Journal) -> None:
     x, rois = _inputs(node, 2, optional=1)
     offset = input_at(node, 2)
     require_supported(dtype_of(node), x=x)
@@ -167,11 +147,11 @@ def _roi_pool(node: ir.Node, report: Report) -> None:
         "offset_scale": float(_required(node, "gamma", _FLOAT)),
     }
     _require_valid("DeformRoIPool", attributes)
-    inputs = [x, rois, None if is_absent(offset) else offset]
-    report.fuse(replace_node(node, "DeformRoIPool", inputs, attributes), node.op_type)
+    inputs = [x, rois, present(offset)]
+    journal.fuse(replace_node(node, "DeformRoIPool", inputs, attributes, DOMAIN), node.op_type)
 
 
-def _grid_sampler(model: ir.Model, node: ir.Node, report: Report) -> None:
+def _grid_sampler(model: ir.Model, node: ir.Node, journal: Journal) -> None:
     x, grid = _inputs(node, 2)
     mode = _INTERPOLATIONS.get(_required(node, "interpolation_mode"))
     border = _BORDERS.get(_required(node, "padding_mode"))
@@ -180,9 +160,9 @@ def _grid_sampler(model: ir.Model, node: ir.Node, report: Report) -> None:
     attributes = {"padding_mode": border, "align_corners": _required(node, "align_corners")}
     # GridSample has 3-D from opset 20, which also renames the modes. The runtime has float64 from there too.
     is_planar = any(value.shape is not None and len(value.shape) == 4 for value in (x, grid))
-    opset.raise_opset(model, 16 if is_planar and dtype_of(node) != ir.DataType.DOUBLE else 20)
+    raise_opset(model, 16 if is_planar and dtype_of(node) != ir.DataType.DOUBLE else 20)
     attributes["mode"] = mode if model.opset_imports[""] >= 20 or mode == "nearest" else f"bi{mode}"
-    report.fuse(replace_node(node, "GridSample", [x, grid], attributes, domain=""), node.op_type)
+    journal.fuse(replace_node(node, "GridSample", [x, grid], attributes), node.op_type)
 
 
 def _inputs(node: ir.Node, required: int, optional: int = 0) -> list[ir.Value]:

@@ -1,30 +1,35 @@
-"""Runs the families of rewrites over a model."""
+"""Runs the families of rewrites over a model, and finishes it for saving: with bodies, or in standard ops."""
+
+import dataclasses
 
 import onnx
 import onnx_ir as ir
 
 from onnxshift import opset
-from onnxshift._files import ModelSource, load_model, tensors, to_proto
-from onnxshift._files.load import _parse
-from onnxshift._screen import RUNTIME_DOMAINS
-from onnxshift.opset._nodes import fix_names, has_our_nodes
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph import protos
+from onnxshift.graph.load import ModelSource, load_model, parse
+from onnxshift.graph.read import is_op, label
+from onnxshift.graph.save import to_proto
+from onnxshift.report import Refusal, Report
 from onnxshift.rewrite import blur, conv_blur_pool, deform_conv, fold, gather_form, layout, openmmlab
+from onnxshift.rewrite.journal import Journal
+from onnxshift.rewrite.lowering import lower_ir
 from onnxshift.rewrite.prepare import prepare
-from onnxshift.rewrite.report import Report
 
-# Each turns one kind of graph into our deformable nodes. The first also infers the shapes behind its nodes.
+# Each turns one kind of graph into our deformable nodes.
 _FAMILIES = (openmmlab.apply, gather_form.apply, deform_conv.apply)
-
-_KNOWN_DOMAINS = (*RUNTIME_DOMAINS, opset.DOMAIN)
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
+_NESTED = "a graph around or inside its own has this op too, and ONNX Runtime would mix up the two bodies"
 
 
 def optimize(model: ModelSource) -> onnx.ModelProto:
     """Returns the model with its blurs and deformable layers as `ai.onnxshift` nodes."""
     optimized, report = optimize_with_report(model)
-    if not report.fused and not has_our_nodes(optimized):
+    if not report.fused and not opset.has_our_nodes(optimized):
         # A trip through the IR adds value_info, so the caller's own message is handed back where it is whole.
-        original = _parse(model)
-        if not any(map(tensors.is_external, tensors.all_tensors(original))):
+        original = parse(model)
+        if not any(map(protos.is_external, protos.all_tensors(original))):
             return original
     return to_proto(optimized)
 
@@ -32,13 +37,18 @@ def optimize(model: ModelSource) -> onnx.ModelProto:
 def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
     """Loads, optimizes and embeds the function bodies. A model with nothing to fuse comes back as it was."""
     model = load_model(source)
-    standard_deform_conv = opset.uses_standard_deform_conv(model)
-    report = optimize_ir(model)
-    if not report.fused:
+    standard_deform_conv, custom = opset.uses_standard_deform_conv(model), Journal().report(model).unknown
+    journal = _fuse(model)
+    nested = opset.nested_nodes(model)
+    refusals = [Refusal(label(node), node.op_type, _NESTED) for node in nested]
+    if nested:
+        lower_ir(model, standard_deform_conv, nodes=nested)
+    report = journal.report(model)
+    if not report.fused and report.unknown == custom:
         model = load_model(source)
-    if has_our_nodes(model):
+    if opset.has_our_nodes(model):
         opset.embed(model, standard_deform_conv)
-    return model, report
+    return model, dataclasses.replace(report, declined=report.declined + refusals)
 
 
 def optimize_ir(model: ir.Model, *, fuse_blocked: bool = False, fuse_convs: bool = True) -> Report:
@@ -47,19 +57,43 @@ def optimize_ir(model: ir.Model, *, fuse_blocked: bool = False, fuse_convs: bool
     `fuse_blocked` takes even the blurs that the runtime's blocked layout suits. Without `fuse_convs`,
     no ConvBlurPool is made.
     """
-    report = Report()
+    return _fuse(model, fuse_blocked, fuse_convs).report(model)
+
+
+def lower(model: ModelSource, deform_conv: bool = True) -> onnx.ModelProto:
+    """Returns the model in standard ops only, with no functions and no custom domain.
+
+    It takes whatever `optimize` takes. Without `deform_conv`, GridSample and MatMul stand in for DeformConv.
+    """
+    return to_proto(load_lowered(model, deform_conv))
+
+
+def load_lowered(source: ModelSource, deform_conv: bool = True) -> ir.Model:
+    """`lower`, with large weights left on disk."""
+    model = load_model(source)
+    _fuse(model)
+    lower_ir(model, deform_conv)
+    left = {
+        f"{node.domain}::{node.op_type}".removeprefix("::")
+        for node in model.graph.all_nodes()
+        if node.domain not in _STANDARD_DOMAINS or (is_op(node, "DeformConv") and not deform_conv)
+    }
+    if left:
+        raise OnnxShiftError(
+            f"cannot lower {', '.join(sorted(left))}: `onnxshift optimize` names what it leaves"
+        )
+    return model
+
+
+def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) -> Journal:
+    journal = Journal()
     prepare(model)
     for family in _FAMILIES:
-        family(model, report)
-    blur.apply(model, report, fuse_blocked)
+        family(model, journal)
+    blur.apply(model, journal, fuse_blocked)
     if fuse_convs:
-        conv_blur_pool.apply(model, report)
+        conv_blur_pool.apply(model, journal)
     # A batch norm may lie on either side of the Transpose that follows a blur.
     for finish in (fold.apply, layout.apply, fold.apply):
-        finish(model, report)
-    if has_our_nodes(model):
-        model.opset_imports.setdefault(opset.DOMAIN, opset.VERSION)
-    fix_names(model)
-    unknown = (node for node in model.graph.all_nodes() if node.domain not in _KNOWN_DOMAINS)
-    report.unknown = sorted({f"{node.domain}::{node.op_type}" for node in unknown})
-    return report
+        finish(model, journal)
+    return journal

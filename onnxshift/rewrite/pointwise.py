@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxshift.rewrite.constants import constant
-from onnxshift.rewrite.graph import attribute, is_op
+from onnxshift.graph.constants import constant
+from onnxshift.graph.read import attribute, is_op
 
 _AFFINE = ("Add", "Sub", "Mul", "Div", "Neg", "Identity", "Dropout", "BatchNormalization", "Transpose")
 _NONLINEAR = (

@@ -9,8 +9,8 @@ import onnx_ir as ir
 import torch
 
 from onnxshift import opset
-from onnxshift._errors import OnnxShiftError
-from onnxshift._files import save_model, to_proto
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.save import save_model, to_proto
 from onnxshift.rewrite import optimize_ir
 from onnxshift.torch._deform_conv import StaticFilters, translation_table
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxshift._cases import Case
-from onnxshift.reference import SPECS
+from onnxshift.cases import Case
+from onnxshift.spec import SPECS
 
 Command = Sequence[str | Path]
 _ONNX_TYPES = {"float32": 1, "float16": 10, "float64": 11}
@@ -30,7 +30,7 @@ def encode(case: Case) -> bytes:
     parts = [_words(case.op_type, _ONNX_TYPES[case.x.dtype.name], len(case.attributes))]
     parts += [_words(name) + _attribute(value) for name, value in case.attributes.items()]
     parts.append(_words(len(case.inputs)))
-    for name, given in zip(SPECS[case.op_type].INPUTS, case.inputs, strict=True):
+    for name, given in zip(SPECS[case.op_type].input_names(), case.inputs, strict=True):
         array = np.empty(0) if given is None else given
         constant = given is not None and name not in case.feeds()
         parts.append(_words(int(constant), array.ndim, *array.shape, array.nbytes) + array.tobytes() + b" ")

@@ -5,9 +5,9 @@ import os
 import onnx
 import pytest
 
-from onnxshift._cases import table
-from onnxshift._library import build_info
-from onnxshift.reference import SPECS
+from onnxshift.cases import table
+from onnxshift.library import build_info
+from onnxshift.spec import SPECS
 from tests.native.build import ROOT, build, run, runtime_headers, runtime_prefix
 from tests.native.driver import targets, wrong_cases
 from tests.native.fuzzing import FLAGS, fuzz

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from onnxshift._cases import table
-from onnxshift._library import build_info
+from onnxshift.cases import table
+from onnxshift.library import build_info
 from tests.forms import assert_right, case_of, kernel, one_variant_of_each
 from tests.native.build import ROOT, build, need, run
 from tests.native.driver import run_cases, wrong_cases

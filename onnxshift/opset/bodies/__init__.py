@@ -6,13 +6,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxscript
-from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
+from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
+from onnxshift.graph.normalize import fix_names
 from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
 from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
 from onnxshift.opset.bodies.deform_conv import DeformConv, StandardDeformConv
 from onnxshift.opset.bodies.roi_pool import DeformPSRoIPool, DeformRoIPool
-from onnxshift.reference._op import DOMAIN
+from onnxshift.spec import DOMAIN
 
 __all__ = ["BODIES", "StandardDeformConv", "build"]
 
@@ -55,7 +56,7 @@ def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
         loop.replace_input_with(1, always.outputs[0])  # onnx.reference skips a loop that has no condition.
     if always.outputs[0].uses():
         function[0].prepend(always)
-    NameFixPass()(model)
+    fix_names(function.graph)
     _settle_casts(function)
     for index, node in enumerate(function.all_nodes()):
         node.name = f"n{index}"  # ONNX Runtime 1.20 names a fused node after its source, and refuses twins.

@@ -150,4 +150,5 @@ def StandardDeformConv(
             X, W, offset, bias,
             strides=strides, dilations=dilations, pads=pads, group=group, offset_group=offset_group,
         )  # fmt: skip
-    return op.CastLike(activate(widen(y), activation, alpha, beta), X)
+    # The runtime can lose the result of an If that it folds, if the next node reads that result's shape.
+    return op.CastLike(op.Reshape(activate(widen(y), activation, alpha, beta), [0, 0, 0, 0]), X)

@@ -7,22 +7,17 @@ image, and their weighted sum is tiled into patches for a Conv whose strides equ
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxshift.rewrite.constants import static_dim, without_zeros
+from onnxshift.errors import Declined
+from onnxshift.graph.build import Builder
+from onnxshift.graph.edit import replace_node
+from onnxshift.graph.read import attribute, input_at, producer, static_dim
 from onnxshift.rewrite.gather_form import anchors, geometry
 from onnxshift.rewrite.gather_form.proof import Proof
-from onnxshift.rewrite.graph import (
-    add_constant,
-    attribute,
-    input_at,
-    producer,
-    replace_node,
-    require_supported,
-    rewrite_each,
-)
-from onnxshift.rewrite.report import Declined, Report
+from onnxshift.rewrite.journal import Journal, rewrite_each
+from onnxshift.rewrite.limits import require_supported, without_zeros
+from onnxshift.spec import DOMAIN
 
 
 @dataclass(frozen=True)
@@ -34,27 +29,27 @@ class _Layer:
     nodes: set[ir.Node | None]
 
 
-def apply(model: ir.Model, report: Report) -> None:
+def apply(model: ir.Model, journal: Journal) -> None:
     """Turns each layer into one DeformConv."""
     layers: dict[ir.Node, _Layer] = {}
 
-    def prove(conv: ir.Node, _: Report) -> None:
+    def prove(conv: ir.Node, _: Journal) -> None:
         if (found := anchors.find(conv)) is not None:
             layers[conv] = _prove(found)
 
     # All are proved first: onnxslim merges the nodes that several layers have in common.
-    rewrite_each(model, report, prove, "Conv")
+    rewrite_each(model, journal, prove, "Conv")
     proved = set().union(*(layer.nodes for layer in layers.values()))
     for conv, layer in list(layers.items()):
         for value in layer.values:
             if value.is_graph_output() or not proved.issuperset(value.consumers()):
-                report.decline(conv, f"its intermediate {value.name!r} is used elsewhere")
+                journal.decline(conv, f"its intermediate {value.name!r} is used elsewhere")
                 del layers[conv]
                 break
     # From the last, so that no layer's inputs have been replaced when its turn comes.
     fused = [_replace(layer) for layer in reversed(layers.values())]
     for node in reversed(fused):
-        report.fuse(node, "Gather form")
+        journal.fuse(node, "Gather form")
 
 
 def _prove(layer: anchors.Anchors) -> _Layer:
@@ -74,16 +69,16 @@ def _prove(layer: anchors.Anchors) -> _Layer:
 def _replace(layer: _Layer) -> ir.Node:
     found, conv = layer.anchors, layer.anchors.conv
     depth = found.offset_group * found.kernel[0] * found.kernel[1]
-    offset = _as_maps(found, found.offset, "offset", 2 * depth)
-    mask = None if found.mask is None else _as_maps(found, found.mask, "mask", depth)
+    offset = _as_maps(found, found.offset, 2 * depth)
+    mask = None if found.mask is None else _as_maps(found, found.mask, depth)
     bias = without_zeros(input_at(conv, 2), static_dim(conv.inputs[1], 0))
     inputs = [found.pad.inputs[0], conv.inputs[1], offset, bias, mask]
-    node = replace_node(conv, "DeformConv", inputs, layer.attributes)
+    node = replace_node(conv, "DeformConv", inputs, layer.attributes, DOMAIN)
     node.outputs[0].dtype = layer.dtype
     return node
 
 
-def _as_maps(layer: anchors.Anchors, value: ir.Value, role: str, depth: int) -> ir.Value:
+def _as_maps(layer: anchors.Anchors, value: ir.Value, depth: int) -> ir.Value:
     """Returns the offsets or the mask as `[batch, depth, rows, columns]`: mostly, what the layer reshaped."""
     reshape = producer(value, "Reshape")
     source = (reshape.inputs[0] if reshape is not None else None) or value
@@ -98,7 +93,4 @@ def _as_maps(layer: anchors.Anchors, value: ir.Value, role: str, depth: int) -> 
         )
     ):
         return source
-    shape = add_constant(layer.conv, f"{role}_shape", np.array([-1, depth, *layer.output], np.int64))
-    node = ir.node("Reshape", [source, shape])
-    layer.conv.prepend(node)
-    return node.outputs[0]
+    return Builder(layer.conv).op("Reshape", source, [-1, depth, *layer.output])

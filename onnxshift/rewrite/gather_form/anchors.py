@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.rewrite.constants import constant, require_constant, static_dim
-from onnxshift.rewrite.graph import attribute, input_at, is_op, producer
-from onnxshift.rewrite.report import Declined
+from onnxshift.errors import Declined
+from onnxshift.graph.constants import constant, require_constant
+from onnxshift.graph.read import attribute, input_at, is_op, producer, static_dim
+from onnxshift.graph.window import read_pad, read_window
 
 VIEWS = ("Reshape", "Transpose", "Identity", "Cast")
 _GATHERS = ("GatherND", "GatherElements")
@@ -110,24 +111,16 @@ def _nearest(value: ir.Value | None, wanted: tuple[str, ...], through: tuple[str
 
 
 def _require_patchwise(conv: ir.Node, kernel: list[int]) -> None:
-    if (
-        attribute(conv, "strides", [1, 1]) != kernel
-        or attribute(conv, "kernel_shape", kernel) != kernel
-        or attribute(conv, "dilations", [1, 1]) != [1, 1]
-        or any(attribute(conv, "pads", []))
-    ):  # With strides equal to the kernel, `auto_pad` adds nothing.
+    window = read_window(conv)
+    # With strides equal to the kernel, SAME adds nothing.
+    if window.strides != kernel or max(window.dilations) > 1 or (any(window.pads) and not window.same):
         raise Declined("its Conv does not step from one whole patch to the next")
 
 
 def _zero_border(pad: ir.Node) -> list[int]:
-    fill = input_at(pad, 2)
-    if attribute(pad, "mode", "constant") != "constant" or (
-        fill is not None and require_constant(fill, "the pad value").any()
-    ):
+    padding = read_pad(pad, [2, 3])
+    if padding.border != "zero":
         raise Declined("the image is not padded with zeros")
-    pads = require_constant(input_at(pad, 1), "the padding").ravel().tolist()
-    sides = pads[2:4] + pads[6:]
-    # Clipped indices must land on a zero.
-    if input_at(pad, 3) is not None or len(pads) != 8 or any(pads[:2] + pads[4:6]) or min(sides) < 1:
-        raise Declined("the image is not padded on each of its four sides alone")
-    return sides
+    if padding.sides.min() < 1:  # Clipped indices must land on a zero.
+        raise Declined("the image is not padded on each of its four sides")
+    return padding.sides.ravel().tolist()

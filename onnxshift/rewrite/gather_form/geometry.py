@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from onnxshift.errors import Declined
 from onnxshift.rewrite.gather_form.anchors import Anchors
-from onnxshift.rewrite.report import Declined
 
 
 def read(layer: Anchors, padded: dict[int, int]) -> dict[str, list[int]]:

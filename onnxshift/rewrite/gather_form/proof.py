@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.rewrite.constants import constant, static_dim
+from onnxshift.errors import Declined
+from onnxshift.graph.constants import constant
+from onnxshift.graph.read import attribute, input_at, static_dim
 from onnxshift.rewrite.gather_form.anchors import MAX_NODES, Anchors, reshaped_to
 from onnxshift.rewrite.gather_form.axes import Index, Layout, Mismatch, axis, broadcast, expect
-from onnxshift.rewrite.graph import attribute, input_at
-from onnxshift.rewrite.report import Declined
 
 _Y, _X = 0, 1
 _CORNERS = [("term", row, column) for row in (0, 1) for column in (0, 1)]

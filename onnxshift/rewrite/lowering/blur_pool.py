@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.opset._nodes import written
-from onnxshift.opset._shapes import static_shape
-from onnxshift.reference._blur_pool import border_index
-from onnxshift.reference._op import DOMAIN, Shape
-from onnxshift.rewrite.constants import constant
-from onnxshift.rewrite.graph import is_op, replace_node
-from onnxshift.rewrite.lowering.emitter import Emitter, Operand
+from onnxshift.graph.build import Operand
+from onnxshift.graph.constants import constant
+from onnxshift.graph.edit import replace_node
+from onnxshift.graph.read import is_op, static_shape
+from onnxshift.graph.window import ENDLESS
+from onnxshift.opset import written
+from onnxshift.rewrite.lowering.emitter import Emitter
+from onnxshift.spec import DOMAIN
+from onnxshift.spec.blur_pool import border_index
+from onnxshift.spec.op import Shape
 
 _CONVOLVED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _BLUR = ("kernel_shape", "taps", "strides", "pads", "auto_pad", "border")
-_END = 2**31 - 1
 
 
 def blur_pool(out: Emitter) -> ir.Value | None:
@@ -27,7 +29,7 @@ def blur_pool(out: Emitter) -> ir.Value | None:
     for vector in (scale, bias):
         channels = channels or (static_shape(vector) or (None,))[0]
     x = out.to_channels_first(x)
-    if out.node.op_type == "MaxBlurPool":
+    if out.op_type == "MaxBlurPool":
         x = out.op(
             "MaxPool", x, kernel_shape=spec.max_kernel_shape, pads=spec.max_pads, strides=[1] * spec.rank
         )
@@ -50,7 +52,7 @@ def split_convolutions(model: ir.Model) -> None:
         y = _convolve(out)
         y.type = node.outputs[0].type
         replace_node(
-            node, "BlurPool", [y], {name: v for name, v in written(out.spec).items() if name in _BLUR}
+            node, "BlurPool", [y], {name: v for name, v in written(out.spec).items() if name in _BLUR}, DOMAIN
         )
 
 
@@ -91,7 +93,7 @@ def _blur(
     return convolve(x, filters, bias, group=channels)
 
 
-def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, object]]:
+def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, Any]]:
     """Applies the border, and returns whatever padding the Conv can do itself."""
     spec, rank = out.spec, out.spec.rank
     if spec.auto_pad != "NOTSET" and None in sizes:
@@ -113,7 +115,7 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, o
         x = _pad_op(out, x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]])
     if min(pads) < 0:  # After the padding, as the border reads the whole input.
         starts = [max(-pad, 0) for pad in pads[:rank]]
-        ends = [pad if pad < 0 else _END for pad in pads[rank:]]
+        ends = [pad if pad < 0 else ENDLESS for pad in pads[rank:]]
         x = out.op("Slice", x, starts, ends, range(2, rank + 2))
     return x, {}
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.opset._shapes import static_shape
+from onnxshift.graph.read import static_shape
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 # In GridSample's coordinates, this is outside an image of any size.
@@ -17,7 +17,7 @@ def deform_conv(out: Emitter, standard: bool) -> ir.Value | None:
     """In 3-D no runtime has the standard op, and few have GridSample, so that keeps its body."""
     spec, dtype = out.spec, out.dtype
     w_shape: Any = static_shape(out.inputs[1])
-    if spec.rank == 3 or w_shape is None or None in w_shape or dtype == ir.DataType.UNDEFINED:
+    if spec.rank == 3 or w_shape is None or None in w_shape or dtype is None:
         return None
     if dtype == ir.DataType.DOUBLE and not standard:  # OpenVINO hangs on the GridSample form in float64.
         return None

@@ -6,35 +6,22 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.opset._nodes import dtype_of, present, read
-from onnxshift.opset._shapes import static_shape
-from onnxshift.reference._op import Shape
-from onnxshift.rewrite.graph import add_constant
-
-Operand = ir.Value | np.ndarray | Sequence[int] | None
+from onnxshift.graph.build import Builder, Operand
+from onnxshift.graph.read import channel_order, dtype_of, static_shape
+from onnxshift.opset import present, read_spec
+from onnxshift.spec.op import Shape
 
 
-class Emitter:
+class Emitter(Builder):
     """Every form written here is valid from opset 11 up, unless it raises `opset`."""
 
     def __init__(self, node: ir.Node, can_wrap: bool) -> None:
-        self.node, self.can_wrap = node, can_wrap
-        self.spec: Any = read(node)
+        super().__init__(node, dtype_of(node))
+        self.op_type, self.can_wrap = node.op_type, can_wrap
+        self.spec: Any = read_spec(node)
         self.inputs: list[Any] = [present(value) for value in node.inputs]
         self.inputs += [None] * (len(self.spec.INPUTS) - len(self.inputs))
-        self.dtype = dtype_of(node) or ir.DataType.UNDEFINED
         self.opset = 11
-        self._count = 0
-
-    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        """An array or list becomes an initializer: int64, or of the working type if it has floats."""
-        inputs = [x if x is None or isinstance(x, ir.Value) else self._constant(x) for x in operands]
-        while inputs[-1] is None:
-            inputs.pop()
-        name = f"{self.node.outputs[0].name}/{self._name(op_type)}"
-        new = ir.node(op_type, inputs, attributes, name=name, outputs=[ir.Value(name=name)])
-        self.node.prepend(new)
-        return new.outputs[0]
 
     def shape(self, index: int, rank: int) -> Shape:
         """What is known of an input's shape, channels first."""
@@ -44,20 +31,20 @@ class Emitter:
     def dims(self, x: ir.Value, known: Sequence[int | None], start: int) -> Operand:
         """The sizes of `x` from axis `start` on, as a constant where `known` has them all."""
         if None not in known:
-            return np.array(known)
+            return np.array(known, np.int64)
         return self.op("Slice", self.op("Shape", x), [start], [start + len(known)])
 
     def to_channels_first(self, x: ir.Value) -> ir.Value:
-        rank = self.spec.rank
-        return (
-            self.op("Transpose", x, perm=[0, rank + 1, *range(1, rank + 1)]) if self.spec.channels_last else x
-        )
+        return self._transposed(x, to_last=False)
 
     def to_layout(self, y: ir.Value) -> ir.Value:
+        return self._transposed(y, to_last=True)
+
+    def _transposed(self, x: ir.Value, to_last: bool) -> ir.Value:
         return (
-            self.op("Transpose", y, perm=[0, *range(2, self.spec.rank + 2), 1])
+            self.op("Transpose", x, perm=channel_order(self.spec.rank, to_last))
             if self.spec.channels_last
-            else y
+            else x
         )
 
     def per_channel(self, vector: ir.Value) -> ir.Value:
@@ -74,13 +61,3 @@ class Emitter:
         ):  # ONNX Runtime has no such kernel.
             return self.op("Where", self.op("Less", y, np.array(0.0)), self.op("Mul", y, np.array(alpha)), y)
         return self.op("LeakyRelu", y, alpha=alpha) if activation == "leaky_relu" else y
-
-    def _constant(self, values: Any) -> ir.Value:
-        array = np.asarray(values)
-        with np.errstate(over="ignore"):
-            array = array.astype(self.dtype.numpy() if array.dtype.kind == "f" else np.int64, order="C")
-        return add_constant(self.node, self._name("constant"), array)
-
-    def _name(self, role: str) -> str:
-        self._count += 1
-        return f"{role}_{self._count}"

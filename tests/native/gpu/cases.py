@@ -3,10 +3,10 @@
 import functools
 import math
 
-from onnxshift._cases import Case, table
-from onnxshift._cases.blur_pool import _blur
-from onnxshift._cases.case import variants
-from onnxshift._cases.deform_conv import _deform
+from onnxshift.cases import Case, table
+from onnxshift.cases.blur_pool import _blur
+from onnxshift.cases.case import variants
+from onnxshift.cases.deform_conv import _deform
 
 TF32_TOLERANCE = 2e-3  # TF32 has float16's precision
 _BAD = (math.inf, math.nan, -math.inf) * 4

@@ -12,7 +12,7 @@ import pytest
 
 import onnxshift
 from onnxshift import opset
-from onnxshift._cases import Case, table
+from onnxshift.cases import Case, table
 
 CASES = {case.name: case for case in table()}
 DENSE = CASES["DeformConv-stride-2-float32"]

@@ -1,0 +1,51 @@
+"""Hands a model to the runtime: as bytes, or through a file where its weights are large."""
+
+import contextlib
+import gc
+import io
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxshift.graph.read import weight_bytes
+from onnxshift.graph.save import runnable, stream
+
+LARGE_BYTES = 16 << 20
+# One protobuf message holds under 2 GiB. Past this, the weights go over as external data.
+MAX_MESSAGE_BYTES = (2 << 30) - (128 << 20)
+
+
+def hand_over(model: ir.Model, files: contextlib.ExitStack) -> str | bytes:
+    """Returns what a session takes. A path holds until `files` closes."""
+    if weight_bytes(model) > MAX_MESSAGE_BYTES:
+        return files.enter_context(runnable(model))
+    if weight_bytes(model) > LARGE_BYTES:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:  # No room, or no folder.
+            path = attempt.enter_context(scratch_file())
+            with Path(path).open("wb") as file:
+                stream(model, file)
+                file.seek(0)  # On macOS, every opening of a descriptor's path shares its position.
+            files.enter_context(attempt.pop_all())
+            return path
+    stream(model, content := io.BytesIO())
+    return content.getvalue()
+
+
+@contextlib.contextmanager
+def scratch_file() -> Iterator[str]:
+    """Yields the path of an empty file. Except on Windows it has no name, so even a kill leaves nothing."""
+    if sys.platform == "win32":  # The runtime cannot open a file that is deleted on closing.
+        with tempfile.TemporaryDirectory(prefix="onnxshift-") as folder:
+            yield str(Path(folder, "model.onnx"))
+    else:
+        with tempfile.TemporaryFile() as file:
+            yield f"/dev/fd/{file.fileno()}"
+
+
+def free_graphs(source: str | bytes) -> None:
+    """Call before the runtime loads `source`. The IR has cycles, which would keep a copy of the weights."""
+    if isinstance(source, str) or len(source) > LARGE_BYTES:
+        gc.collect()

@@ -1,0 +1,208 @@
+"""Shapes, constants and windows: what the graph layer claims is what the runtime computes."""
+
+import itertools
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import onnxshift
+from onnxshift import opset
+from onnxshift.graph import arithmetic
+from onnxshift.graph.constants import constant
+from onnxshift.graph.edit import set_input
+from onnxshift.graph.load import load_model
+from onnxshift.graph.read import static_shape
+from onnxshift.graph.save import to_proto
+from tests.rewriting import binomial, build, check, noise, our_ops, stock
+from tests.test_exports import EXPORTS, INDEX
+
+ONE = [0, 0, 1, 1] * 2
+OPERANDS = {
+    "a": noise(3, 1, 4) * 3, "b": noise(2, 4), "i": [7, -7, 9, -8], "j": [2, 2, -4, -3], "low": -0.5,
+    "high": 0.7, "step": 0.1, "zero": [0], "two": [2], "back": [-1], "far": [-99], "big": [99],
+    "flags": [True, False] * 2, "size": [2, 3, 1, 1], "keep": [0, -1], "parts": [1, 3], "times": [2, 1, 2],
+}  # fmt: skip
+UNARY = ["Abs", "Ceil", "Floor", "Identity", "Neg", "Reciprocal", "Sqrt", "Transpose", "Squeeze"]
+BINARY = ["Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Mod<fmod=1>"]
+CHAINS = [
+    *(f"{op}(a)" for op in UNARY),
+    *(f"{op}({operands})" for op in BINARY for operands in ("a, b", "i, j")),
+    "Mod(i, j)", "Pow(b, two)", "Not(flags)", "Where(flags, a, b)", "Cast<to=7>(a)", "Cast<to=9>(j)",
+    "CastLike(i, x)", "Clip(a, low)", "Clip(a, , high)", "Clip(a, high, low)", "Concat<axis=-1>(a, a)",
+    "ConstantOfShape(size)", "ConstantOfShape<value=int64[1] {4}>(two)", "Expand(b, size)",
+    "Flatten<axis=-1>(a)", "Flatten<axis=0>(a)", "Gather<axis=2>(a, j)", "Range(low, high, step)",
+    "Range(high, low, step)", "ReduceProd(i)", "ReduceSum<keepdims=0>(a, back)", "Tile(a, times)",
+    "ReduceSum<noop_with_empty_axes=1>(a)", "Reshape(a, keep)", "Slice(a, back, far, two, back)",
+    "Slice(a, far, far, two, back)", "Slice(a, far, big, back, two)", "Slice(i, two, big)",
+    "Transpose<perm=[1, 2, 0]>(a)", "Unsqueeze(a, keep)", "Split<axis=2>(a, parts)",
+    "Split<num_outputs=2>(a)", "ScatterElements(i, parts, keep)",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("call", CHAINS)
+def test_a_constant_is_what_the_runtime_computes(call):
+    model = build(f"{'first, ' * call.startswith('Split')}y = {call}", **OPERANDS)
+    model.graph.output[0].ClearField("type")
+    (expected,) = stock(model).run(None, {"x": np.zeros((2, 4, 9, 8), np.float32)})
+    np.testing.assert_allclose(constant(load_model(model).graph.outputs[0]), expected, rtol=1e-6, strict=True)
+
+
+def test_every_evaluated_op_is_tried():
+    assert {call.split("(")[0].split("<")[0] for call in CHAINS} == set(arithmetic.OPS)
+
+
+def test_a_constant_follows_an_edit():
+    model = load_model(build("n = Neg(a) y = Abs(n)", a=[2.0]))
+    assert constant(model.graph.outputs[0]) == 2
+    set_input(model.graph[0], 0, np.float32([5]))
+    assert constant(model.graph.outputs[0]) == 5
+    model.graph.inputs.append(model.graph[0].inputs[0])
+    assert constant(model.graph.outputs[0]) is None
+
+
+def assert_claims_hold(model, feeds):
+    """Runs the model with every value as an output. Returns how many sizes were claimed."""
+    editable = load_model(model)
+    opset.normalize(editable)
+    opset.infer_shapes(editable)
+    claims = {y: static_shape(y) for node in editable.graph for y in node.outputs if y.name and y.type}
+    editable.graph.outputs[:] = list(claims)
+    for value in claims:
+        value.shape = None
+    for (value, claim), real in zip(claims.items(), stock(to_proto(editable)).run(None, feeds), strict=True):
+        assert claim is None or all(a in (None, b) for a, b in zip(claim, real.shape, strict=True)), (
+            value.name
+        )
+    return sum(size is not None for claim in claims.values() for size in claim or ())
+
+
+@pytest.mark.parametrize("name", [row["name"] for row in INDEX if row["name"].endswith("_dyn")][::3])
+def test_the_shapes_of_an_export_hold_at_another_size(name):
+    model, sample = onnx.load(EXPORTS / f"{name}.onnx"), np.load(EXPORTS / f"{name}.alt.npz")
+    model = onnxshift.lower(model, deform_conv=False)
+    assert assert_claims_hold(model, {key[3:]: sample[key] for key in sample if key.startswith("in:")})
+
+
+@pytest.mark.parametrize("auto_pad", ["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
+def test_the_size_of_a_window_is_the_runtimes(auto_pad):
+    nodes = []
+    for index, (size, stride, pad, ceil) in enumerate(itertools.product((2, 3), (1, 2, 3), (0, 1), (0, 1))):
+        window = f'auto_pad="{auto_pad}", kernel_shape=[{size}, {size}], strides=[{stride}, 1]'
+        pads = f", pads=[0, {pad}, {pad}, 0]"
+        if stride <= size:
+            nodes.append(f"p{index} = MaxPool<{window}{pads}, ceil_mode={ceil}>(x)")
+        nodes.append(f"c{index} = Conv<{window}{pads * (auto_pad in ('', 'NOTSET'))}>(x, k{size})")
+    model = build(" ".join(nodes) + " y = Abs(x)", k2=noise(3, 4, 2, 2), k3=noise(3, 4, 3, 3))
+    assert assert_claims_hold(model, {"x": noise(2, 4, 9, 8).astype(np.float32)}) > 3.5 * len(nodes)
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"), [("Relu(s)", (2, 4, 9, 8)), ("Concat<axis=2>(s, s)", (2, 4, None, 8))]
+)
+def test_a_loop_keeps_only_the_sizes_that_every_turn_has(turn, expected):
+    body = f"""z = Loop(count, , x)<body=b (int64 i, bool g, float[2,4,9,8] s)
+        => (bool on, float[2,4,9,8] r) {{ on = Identity(g) r = {turn} }}> y = Abs(z)"""
+    model = load_model(build(body, count=3))
+    opset.infer_shapes(model)
+    loop = model.graph[0]
+    assert static_shape(loop.outputs[0]) == static_shape(loop.attributes["body"].value.inputs[2]) == expected
+
+
+def test_sizes_go_through_a_computed_reshape():
+    body = """s = Shape(x) n = Slice(s, zero, one) target = Concat<axis=0>(n, rest) r = Reshape(x, target)
+        y = Abs(r)"""
+    model = load_model(build(body, ("n", 4, 9, 8), zero=[0], one=[1], rest=[-1, 3, 2]))
+    opset.infer_shapes(model)
+    assert list(model.graph[-2].outputs[0].shape) == ["n", 48, 3, 2]
+
+
+def test_a_stale_output_is_not_saved_and_decides_nothing():
+    body = """y = Conv<group=4, strides=[2, 2]>(x, w) t = Pad<mode="wrap">(y, p) z = Conv<group=4>(t, w)"""
+    model = build(body, (2, 4, "h", "w"), outputs=", float[2,4,4,3] z", p=ONE)
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [2, 4, 4, 3]))
+    check(model, (2, 4, 15, 12))
+    for result in (onnxshift.optimize(model), onnxshift.lower(model)):
+        assert [static_shape(y) for y in load_model(result).graph.outputs] == [(2, 4, None, None)] * 2
+        feeds = {"x": noise(2, 4, 15, 12).astype(np.float32)}
+        got = onnxruntime.InferenceSession(result.SerializeToString()).run(None, feeds)
+        np.testing.assert_allclose(got, stock(model).run(None, feeds), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [row["name"] for row in INDEX if row["group"] == "traps"])
+def test_a_trap_is_right_in_every_form_and_element(name):
+    path, sample = EXPORTS / f"{name}.onnx", np.load(EXPORTS / f"{name}.npz")
+    feeds = {key[3:]: sample[key] for key in sample if key.startswith("in:")}
+    optimized = onnxshift.optimize(path).SerializeToString()
+    sessions = [
+        onnxshift.InferenceSession(path),
+        onnxruntime.InferenceSession(optimized, onnxshift.register(onnxruntime.SessionOptions())),
+        onnxruntime.InferenceSession(onnxshift.lower(path, deform_conv=False).SerializeToString()),
+    ]
+    if onnxshift.session.runtime.HAS_DEFORM_CONV or "deform" not in name:
+        sessions.append(onnxruntime.InferenceSession(optimized))
+    for session in sessions:
+        for output, got in zip(session.get_outputs(), session.run(None, feeds), strict=True):
+            np.testing.assert_allclose(got, sample[f"out:{output.name}"], rtol=1e-3, atol=1e-4)
+
+
+NESTED = """a = {0}(x, w) y = If(flag)<then_branch=one () => (float[?,?,?,?] r) {{ r = {0}(a, w) }},
+    else_branch=two () => (float[?,?,?,?] s) {{ s = Abs(a) }}>"""
+
+
+def test_an_op_is_saved_in_only_one_of_two_nested_graphs():
+    model = build(NESTED.format("Conv<group=4>"), inputs=", bool flag")
+    _, reasons = check(model, flag=np.array(True))
+    assert "mix up" in reasons
+    assert our_ops(onnxshift.optimize(model)) == ["BlurPool"]
+    assert len(onnxshift.InferenceSession(model.SerializeToString()).report.fused) == 2
+
+
+def test_attach_is_right_without_the_library_in_nested_graphs():
+    model = build(
+        NESTED.format("ai.onnxshift.BlurPool<kernel_shape=[3, 3]>"), inputs=", bool flag", w=noise(4)
+    )
+    feeds = {"x": noise(2, 4, 9, 8).astype(np.float32), "flag": np.array(True)}
+    expected = feeds["x"]
+    for _ in range(2):
+        expected = onnxshift.reference.blur_pool(expected, noise(4).astype(np.float32), kernel_shape=[3, 3])
+    (got,) = onnxruntime.InferenceSession(opset.attach(model).SerializeToString()).run(None, feeds)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_text_that_is_not_utf_8_survives():
+    model = build("[@@@@] y = Conv<group=4>(x, w)".replace("@@@@", "node_QQQQ"))
+    model.doc_string = model.graph.input[0].doc_string = "ZZZZ"
+    onnx.helper.set_model_props(model, {"labels": "ZZZZ", "ZZZZ": "fine"})
+    content = model.SerializeToString().replace(b"ZZZZ", b"\xe9t\xe9!").replace(b"QQQQ", b"\xff\xfe..")
+    feeds = {"x": noise(2, 4, 9, 8).astype(np.float32)}
+    session = onnxshift.InferenceSession(content)
+    assert session.report.fused
+    np.testing.assert_allclose(session.run(None, feeds), stock(model).run(None, feeds), atol=1e-6)
+    for result in (onnxshift.optimize(content), onnxshift.lower(content)):
+        assert result.SerializeToString().count(b"\xe9t\xe9!") == 4
+
+
+def test_an_untyped_output_that_passes_an_input_through():
+    model = build("y = Conv<group=4>(x, w)")
+    model.graph.output.add(name="x")
+    feeds = {"x": noise(2, 4, 9, 8).astype(np.float32)}
+    for session in (onnxshift.InferenceSession(model.SerializeToString()), stock(onnxshift.optimize(model))):
+        np.testing.assert_array_equal(session.run(["x"], feeds)[0], feeds["x"])
+
+
+def test_a_clip_whose_bounds_come_through_cast_like():
+    body = "c = Conv<group=4>(x, w) a = CastLike(low, c) b = CastLike(high, c) y = Clip(c, a, b)"
+    assert check(build(body, low=0, high=1)) == ("BlurPool", "")
+
+
+def test_weights_standardized_by_a_batch_norm_in_training_mode():
+    """NFNet, at an opset that says so by the number of outputs."""
+    body = """n, m, v, a, b = BatchNormalization(rows, gain, zeros, zeros, ones) k = Reshape(n, size)
+        c = Conv(x, k) t = Pad<mode="reflect">(c, p) y = Conv<group=4>(t, w)"""
+    weights = {"rows": noise(1, 4, 36), "gain": noise(4), "zeros": np.zeros(4), "ones": np.ones(4)}
+    assert (
+        "BlurPool"
+        in check(build(body, opset=13, size=[4, 4, 3, 3], p=ONE, w=binomial(4, 3, 3), **weights))[0]
+    )
