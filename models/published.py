@@ -15,9 +15,17 @@ def from_timm(name: str) -> onnx.ModelProto:
     return torch.onnx.export(network, example, input_names=["input"], verbose=False).model_proto
 
 
+def register_gather_form(gather_nd: bool = True) -> None:
+    """Has torch's legacy exporter write deformable layers through deform-conv2d-onnx-exporter."""
+    import deform_conv2d_onnx_exporter as exporter
+    from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
+
+    exporter.JitScalarType = JitScalarType  # It looks for this where torch no longer keeps it.
+    exporter.register_deform_conv2d_onnx_op(gather_nd)
+
+
 def swin_with_pyramids(size: int = 320) -> onnx.ModelProto:
     """timm's Swin-T under a decoder of ours in BiRefNet's style, exported like it in the Gather form."""
-    import deform_conv2d_onnx_exporter
     import timm
     import torch
     from torch import nn
@@ -46,13 +54,14 @@ def swin_with_pyramids(size: int = 320) -> onnx.ModelProto:
         def forward(self, image: torch.Tensor) -> torch.Tensor:
             y = None
             for level, feature in reversed(list(enumerate(self.swin(image)))):
-                x = self.entries[level](feature.permute(0, 3, 1, 2)).relu()
+                side = size >> (level + 2)  # The exporter needs to see sizes, which Swin's graph hides.
+                x = self.entries[level](feature.reshape(1, side, side, 96 << level).permute(0, 3, 1, 2)).relu()
                 x = self.exits[level](torch.cat([branch(x) for branch in self.pyramids[level]], 1))
                 y = x if y is None else x + nn.functional.interpolate(y, scale_factor=2.0)
             return y
 
     torch.manual_seed(0)
-    deform_conv2d_onnx_exporter.register_deform_conv2d_onnx_op()
+    register_gather_form()
     file, example = io.BytesIO(), torch.randn(1, 3, size, size)
     torch.onnx.export(Network().eval(), example, file, input_names=["input"], opset_version=17, dynamo=False)
     return onnx.load_from_string(file.getvalue())

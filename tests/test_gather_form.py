@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnxshift
+from models import published
 from onnxshift import models
 from onnxshift.graph.build import Builder
 from onnxshift.graph.load import load_model
@@ -229,13 +230,12 @@ def test_layers_whose_common_nodes_were_merged(elements):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("gather_nd", "version"), [(True, 12), (False, 13), (True, 20)])
 def test_the_real_exporter_and_the_tools_after_it(tmp_path, gather_nd, version):
-    exporter, onnxslim = pytest.importorskip("deform_conv2d_onnx_exporter"), pytest.importorskip("onnxslim")
+    pytest.importorskip("deform_conv2d_onnx_exporter")
+    onnxslim = pytest.importorskip("onnxslim")
     torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
     from onnxruntime.transformers.float16 import convert_float_to_float16
-    from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 
-    exporter.JitScalarType = JitScalarType  # It looks for this where torch no longer keeps it.
-    exporter.register_deform_conv2d_onnx_op(gather_nd)
+    published.register_gather_form(gather_nd)
     torch.manual_seed(version)
     conv = torchvision.ops.DeformConv2d(6, 3, (3, 2), (1, 2), (0, 2), (2, 1), groups=3)
     inputs = {

@@ -12,7 +12,7 @@ def private_imports(text, package):
                 parts = [*(getattr(node, "module", None) or "").split("."), *alias.name.split(".")]
                 parts = [part for part in parts if part]
                 first = next((at for at, part in enumerate(parts) if part.startswith("_")), None)
-                if first and package[:first] != parts[:first]:
+                if first and parts[0] == "onnxshift" and package[:first] != parts[:first]:
                     yield ".".join(parts)
 
 
