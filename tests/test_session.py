@@ -14,6 +14,7 @@ import pytest
 from onnxruntime import quantization
 
 import onnxshift
+from onnxshift.graph.parse import Parsed
 from onnxshift.measure.error import relative_error
 from onnxshift.measure.runtime import open_session, quiet_options
 from onnxshift.rewrite import optimize_with_report
@@ -122,13 +123,13 @@ for path in sys.argv[1:]:
 def test_the_screen_passes_over_only_whole_files_with_nothing_of_ours():
     for line in (EXPORTS / "INDEX.tsv").read_text().splitlines():
         name, _, expect = line.split()
-        assert expect != "fused" or not screen(str(EXPORTS / f"{name}.onnx")), name
+        assert expect != "fused" or not screen(Parsed(str(EXPORTS / f"{name}.onnx"))), name
     content = build("y = Conv<group=4>(x, w)", w=noise(4, 1, 3, 3)).SerializeToString()
-    assert screen(content)
-    assert not any(screen(content[:size]) for size in range(0, len(content) - 20, 7))
+    assert screen(Parsed(content))
+    assert not any(screen(Parsed(content[:size])) for size in range(0, len(content) - 20, 7))
     branch = "() => (float[?,?,?,?] r) { r = Conv<group=4>(x, w) }"
     nested = build(f"y = If(flag)<then_branch=a {branch}, else_branch=b {branch}>", inputs=", bool flag")
-    assert not screen(nested.SerializeToString())
+    assert not screen(Parsed(nested.SerializeToString()))
 
 
 @pytest.mark.parametrize("body", ["y = Conv<group=4>(x, w)", "y = Add(x, w)"])

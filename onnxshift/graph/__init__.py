@@ -1,4 +1,4 @@
 """Loading, reading, editing and saving ONNX graphs. Nothing here knows our ops or the runtime.
 
-`protos` and `external` work without onnx-ir, which is slow to import, so this file imports nothing.
+`parse`, `protos` and `external` work without onnx-ir, which is slow to import, so this file imports nothing.
 """

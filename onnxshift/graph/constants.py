@@ -59,6 +59,14 @@ def partial(value: ir.Value, known: Known) -> np.ndarray | None:
     return known[value]
 
 
+def held_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    """Returns a Constant node's tensor."""
+    if "value" in node.attributes:  # The IR's own way is far slower, for a check on the tensor's class.
+        return node.attributes["value"].value
+    is_plain = len(node.attributes) == 1 and "sparse_value" not in node.attributes
+    return ir.convenience.get_const_tensor(node.outputs[0]) if is_plain else None
+
+
 def _operands(node: ir.Node | None) -> list[ir.Value | None]:
     """The inputs whose values are needed."""
     if node is None or node.domain != "" or node.op_type not in arithmetic.OPS:
@@ -93,7 +101,7 @@ def _evaluate(node: ir.Node, operands: list[np.ndarray | None]) -> list[np.ndarr
     # A malformed node stays in the model, for the runtime to name.
     with contextlib.suppress(ValueError, TypeError, IndexError, KeyError, ArithmeticError, AttributeError):
         if node.op_type == "Constant":
-            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            tensor = held_tensor(node)
             return [] if tensor is None or tensor.dtype == ir.DataType.STRING else [tensor.numpy()]
         if node.op_type != "Shape":
             return arithmetic.evaluate(node, operands)

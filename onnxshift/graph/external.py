@@ -1,6 +1,7 @@
 """Finds a model's external data, and refuses any that lies outside its folder."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
@@ -34,10 +35,10 @@ def homes(model_path: str | None, data_folder: str | os.PathLike[str] | None) ->
     return found
 
 
-def locate(model: onnx.ModelProto, homes: list[Path]) -> list[str]:
+def locate(tensors: Iterable[onnx.TensorProto], homes: list[Path]) -> list[str]:
     """Checks each external tensor, and makes its location absolute. Returns the locations as they were."""
     files: dict[str, tuple[Path, int]] = {}
-    for tensor in filter(protos.is_external, protos.all_tensors(model)):
+    for tensor in filter(protos.is_external, tensors):
         place = onnx.external_data_helper.ExternalDataInfo(tensor)
         if place.location not in files:
             files[place.location] = _find_data_file(place.location, homes)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxshift.errors import Declined
 from onnxshift.graph.arithmetic import is_partial
+from onnxshift.graph.constants import held_tensor
 from onnxshift.graph.read import attribute, input_at, static_dim
 from onnxshift.graph.window import read_window
 
@@ -27,8 +28,8 @@ _REFUSALS = (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inf
 def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> Sequence[Described]:
     """`data` has what is known of each small input's values. An output that is left out is unknown."""
     x = node.inputs[0] if node.inputs else None
-    if node.op_type == "Constant" and "sparse_value" not in node.attributes and len(node.attributes) == 1:
-        tensor = ir.convenience.get_const_tensor(node.outputs[0])
+    if node.op_type == "Constant":
+        tensor = held_tensor(node)
         return [(ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))] if tensor is not None else []
     if x is not None and node.op_type in _CONVOLUTIONS + _POOLS:
         return _windowed(node, x)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
@@ -22,13 +22,14 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     for node in pending:
         yield node
-        pending += (inner for graph in _subgraphs(node.attribute) for inner in graph.node)
+        for graph in _subgraphs(node):
+            pending += graph.node
 
 
 def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
     yield model.graph
     for node in all_nodes(model):
-        yield from _subgraphs(node.attribute)
+        yield from _subgraphs(node)
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -103,6 +104,5 @@ def _string_fields(model: onnx.ModelProto) -> Iterator[tuple[Any, Any]]:
                 pending += [value] if hasattr(value, "ListFields") else value
 
 
-def _subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
-    for attribute in attributes:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]

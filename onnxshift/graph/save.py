@@ -40,34 +40,53 @@ def serialize(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def stream(model: ir.Model, file: IO[bytes]) -> None:
-    """Writes a model of under 2 GB with all of its weights, and never holds more than one of them twice.
+def stream(model: ir.Model, file: IO[bytes], data_folder: Path | None = None) -> None:
+    """Writes a model of under 2 GB, without a copy of its weights in memory.
 
-    Messages that follow one another are read as one, so each large weight is a model of its own.
+    With `data_folder`, external data stays where it is, and is named from there.
     """
-    fix_names(model.graph)
     large = {
         value: tensor
         for value in model.graph.initializers.values()
-        if (tensor := value.const_value) is not None and tensor.nbytes >= _STREAMED_BYTES
+        if (tensor := value.const_value) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and tensor.nbytes >= _STREAMED_BYTES
+        and not (data_folder and isinstance(tensor, ir.ExternalTensor))
     }
     for value in large:
         value.const_value = ir.tensor(np.empty(0, np.float32))
     try:
-        skeleton = to_proto(model)
+        skeleton = serialize(model)
     finally:
         for value, tensor in large.items():
             value.const_value = tensor
+    _point_into(skeleton, data_folder) if data_folder else _with_weights(skeleton)
     names, initializers = {value.name for value in large}, skeleton.graph.initializer
     for index in reversed(range(len(initializers))):
         if initializers[index].name in names:
             del initializers[index]
     file.write(skeleton.SerializeToString())
+    # Messages that follow one another are read as one. So each weight is a model of its own, up to its bytes.
     for value, tensor in large.items():
-        part = onnx.ModelProto()
-        ir.serde.serialize_tensor_into(weight := part.graph.initializer.add(), tensor)
-        weight.name = str(value.name)
-        file.write(_with_weights(part).SerializeToString())
+        head = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+        wire = head.SerializeToString() + _opening(head.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        for field in (onnx.GraphProto.INITIALIZER_FIELD_NUMBER, onnx.ModelProto.GRAPH_FIELD_NUMBER):
+            wire = _opening(field, len(wire) + tensor.nbytes) + wire
+        file.write(wire)
+        tensor.tofile(file)  # type: ignore[attr-defined]
+
+
+def data_home(model: ir.Model) -> Path | None:
+    """Returns the innermost folder that holds all of the model's external data."""
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    folders = {Path(tensor.path).parent for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+    return Path(os.path.commonpath(folders)) if folders else None
+
+
+def _opening(field: int, size: int) -> bytes:
+    """protobuf's tag and length of a field that holds `size` bytes."""
+    groups = [size >> shift & 127 for shift in range(0, size.bit_length(), 7)]
+    return bytes([field << 3 | 2, *(group | 128 for group in groups[:-1]), groups[-1]])
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -103,7 +122,7 @@ def staged_model(model: ir.Model, path: Path) -> Iterator[tuple[Path, Path | Non
 @contextlib.contextmanager
 def runnable(model: ir.Model) -> Iterator[bytes | str]:
     """Yields what `onnxruntime.InferenceSession` takes: bytes, or a temporary path for a very large model."""
-    proto = serialize(model)
+    proto, home = serialize(model), data_home(model)
     del model  # A caller that drops its reference too frees those weights before the runtime loads.
     if _fits_one_file(proto):
         content = _with_weights(proto).SerializeToString()
@@ -111,8 +130,11 @@ def runnable(model: ir.Model) -> Iterator[bytes | str]:
         yield content
         return
     with unwinding_on_signals(), contextlib.ExitStack() as cleanup:
-        if folder := _point_at_data_in_place(proto):
-            path = cleanup.enter_context(scratch_beside(folder / "model.onnx"))
+        inside = (tensor for tensor in protos.all_tensors(proto) if not protos.is_external(tensor))
+        # A small model beside the data spares copying gigabytes.
+        if home and os.access(home, os.W_OK) and sum(map(protos.byte_size, inside)) <= SINGLE_FILE_BYTES:
+            _point_into(proto, home)
+            path = cleanup.enter_context(scratch_beside(home / "model.onnx"))
         else:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxshift-")))
             path = folder / "model.onnx"
@@ -124,19 +146,13 @@ def runnable(model: ir.Model) -> Iterator[bytes | str]:
         yield str(path)
 
 
-def _point_at_data_in_place(proto: onnx.ModelProto) -> Path | None:
-    """Spares copying gigabytes, where a small model can be written beside them. Returns that folder."""
-    every = list(protos.all_tensors(proto))
-    places = [(tensor, ExternalDataInfo(tensor)) for tensor in every if protos.is_external(tensor)]
-    inside = sum(protos.byte_size(tensor) for tensor in every if not protos.is_external(tensor))
-    if not places or inside > SINGLE_FILE_BYTES:
-        return None
-    folder = Path(os.path.commonpath({Path(place.location).parent for _, place in places}))
-    if not os.access(folder, os.W_OK):
-        return None
-    for tensor, place in places:
-        protos.point_outside(tensor, Path(place.location).relative_to(folder), place.offset or 0)
-    return folder
+def _point_into(proto: onnx.ModelProto, folder: Path) -> None:
+    for tensor in filter(protos.is_external, protos.all_tensors(proto)):
+        place = ExternalDataInfo(tensor)
+        if Path(place.location).is_relative_to(folder):
+            protos.point_outside(tensor, Path(place.location).relative_to(folder), place.offset or 0)
+        else:
+            external.move_inside(tensor)
 
 
 def _add_data_file(proto: onnx.ModelProto, path: Path, undo: contextlib.ExitStack) -> Path:

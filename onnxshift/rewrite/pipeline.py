@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnxshift import opset
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph import protos
-from onnxshift.graph.load import ModelSource, load_model, parse
+from onnxshift.graph.load import ModelSource, load_model
+from onnxshift.graph.parse import Parsed
 from onnxshift.graph.read import is_op, label
 from onnxshift.graph.save import to_proto
 from onnxshift.report import Refusal, Report
@@ -28,7 +29,7 @@ def optimize(model: ModelSource) -> onnx.ModelProto:
     optimized, report = optimize_with_report(model)
     if not report.fused and not opset.has_our_nodes(optimized):
         # A trip through the IR adds value_info, so the caller's own message is handed back where it is whole.
-        original = parse(model)
+        original = Parsed(model).take()
         if not any(map(protos.is_external, protos.all_tensors(original))):
             return original
     return to_proto(optimized)

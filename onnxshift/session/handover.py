@@ -18,19 +18,29 @@ LARGE_BYTES = 16 << 20
 MAX_MESSAGE_BYTES = (2 << 30) - (128 << 20)
 
 
-def hand_over(model: ir.Model, files: contextlib.ExitStack) -> str | bytes:
-    """Returns what a session takes. A path holds until `files` closes."""
+def hand_over(model: ir.Model, files: contextlib.ExitStack, data_folder: Path | None = None) -> str | bytes:
+    """Uses up the model, and returns what a session takes. A path holds until `files` closes.
+
+    With `data_folder`, external data is not copied, and the session's options must name that folder.
+    """
+    source = _write(model, files, data_folder)
+    for value in model.graph.initializers.values():
+        value.const_value = None
+    return source
+
+
+def _write(model: ir.Model, files: contextlib.ExitStack, data_folder: Path | None) -> str | bytes:
     if weight_bytes(model) > MAX_MESSAGE_BYTES:
         return files.enter_context(runnable(model))
     if weight_bytes(model) > LARGE_BYTES:
         with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:  # No room, or no folder.
             path = attempt.enter_context(scratch_file())
             with Path(path).open("wb") as file:
-                stream(model, file)
+                stream(model, file, data_folder)
                 file.seek(0)  # On macOS, every opening of a descriptor's path shares its position.
             files.enter_context(attempt.pop_all())
             return path
-    stream(model, content := io.BytesIO())
+    stream(model, content := io.BytesIO(), data_folder)
     return content.getvalue()
 
 

@@ -1,9 +1,11 @@
 """An ONNX Runtime session that optimizes its model in memory and runs it on our kernels."""
 
+import contextlib
 import dataclasses
+import gc
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnxruntime
@@ -69,10 +71,12 @@ class InferenceSession(StockSession):
             report = _as_it_is(
                 "a patched session that saves its model or has optimizations off is left alone"
             )
-        elif not request.tune and (passed := screen(request.source, request.data_folder)):
+        elif not request.tune and (passed := screen(request.parsed, request.data_folder)):
+            request.parsed.take()  # Frees it.
             report = dataclasses.replace(passed, why_not_tuned=NO_LAYERS)
         else:
-            self.report = self.__open_rewritten(providers, provider_options)
+            with _without_collection():
+                self.report = self.__open_rewritten(providers, provider_options)
             return
         self.__load(request.source, providers, provider_options)
         self.report = report
@@ -135,6 +139,18 @@ def unpatch() -> None:
     """Undoes `patch`. Sessions that exist keep working."""
     if onnxruntime.InferenceSession is InferenceSession:
         onnxruntime.InferenceSession = StockSession
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Building a graph of thousands of nodes would set off Python's collector many times for nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _as_it_is(cause: str) -> Report:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 
+from onnxshift.graph.parse import Parsed
 from onnxshift.library import load_only, without_files
 from onnxshift.session import keys
-from onnxshift.session.runtime import VERSION, StockSession, config_entry
+from onnxshift.session.runtime import FOLDER_BEATS_PATH, StockSession, config_entry
 
 NO_LAYERS = "the model has none of our layers; tune=True tunes it all the same"
 _LEVELS = onnxruntime.GraphOptimizationLevel
@@ -27,10 +29,14 @@ class Request:
     tune: bool | None
     keywords: dict[str, Any]
 
+    @functools.cached_property
+    def parsed(self) -> Parsed:
+        return Parsed(self.source)
+
     @property
     def data_folder(self) -> str | None:
         """Where the runtime would look for external data, if not beside the model."""
-        applies = isinstance(self.source, bytes) or VERSION >= (1, 28)
+        applies = isinstance(self.source, bytes) or FOLDER_BEATS_PATH
         return (applies and config_entry(self.options, keys.DATA_FOLDER)) or None
 
     @property
@@ -100,8 +106,6 @@ def first_cause(causes: Mapping[str, object]) -> str | None:
 
 @functools.cache
 def empty_model() -> bytes:
-    import onnx.parser
-
     text = '<ir_version: 8, opset_import: ["": 13]> empty (float x) => (float x) {}'
     return onnx.parser.parse_model(text).SerializeToString()
 

@@ -7,6 +7,7 @@ import onnxruntime
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 HAS_DEFORM_CONV = VERSION >= (1, 25)
+FOLDER_BEATS_PATH = VERSION >= (1, 28)  # Before, a folder for external data applied to bytes alone.
 # Taken before `patch` can run, so that our own helpers and baselines always get the runtime's class.
 StockSession = onnxruntime.InferenceSession
 

@@ -1,58 +1,46 @@
 """Tells quickly that a model holds nothing of ours, so that its session pays for no IR and no rewrite."""
 
+import copy
 import math
-import mmap
-from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from onnxshift.graph import external, protos
+from onnxshift.graph.parse import Parsed
 from onnxshift.report import Report
 
 _OUR_DOMAINS = ("ai.onnxshift", "mmcv", "mmdeploy")
 _GATHERS = {"GatherND", "GatherElements"}
+_MAX_TAPS = 13 * 13
 _COPIES = ("Cast", "CastLike", "DequantizeLinear", "Identity")
 
 
-def screen(source: str | bytes, data_folder: str | None = None) -> Report | None:
+def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
     """Returns the report of a model that no rewrite would look at, and otherwise None.
 
     It errs towards None: the rewrites decide, and `load_model` says what is wrong with a file.
     """
     try:
-        model = _parse(source)
+        model = source.look()
         nodes = list(protos.all_nodes(model))
         op_types = {node.op_type for node in nodes}
-        if not nodes or not model.opset_import or any(node.domain in _OUR_DOMAINS for node in nodes):
+        if not nodes or any(node.domain in _OUR_DOMAINS for node in nodes):
             return None
         if "DeformConv" in op_types or ({"Conv", "Floor"} <= op_types and op_types & _GATHERS):
             return None
-        external.locate(model, external.homes(source if isinstance(source, str) else None, data_folder))
         producers = {name: node for node in nodes for name in node.output}
         tensors = {tensor.name: tensor for graph in protos.all_graphs(model) for tensor in graph.initializer}
+        outside = [copy.copy(tensor) for tensor in protos.all_tensors(model) if protos.is_external(tensor)]
+        external.locate(outside, external.homes(source.path, data_folder))
+        tensors.update((tensor.name, tensor) for tensor in outside)
         if any(_may_blur(node, producers, tensors) for node in nodes if node.op_type == "Conv"):
             return None
-    except (OSError, DecodeError, LookupError, ValueError, TypeError):
+    except (OSError, LookupError, ValueError, TypeError):
         return None
     functions = {(function.domain, function.name) for function in model.functions}
     custom = {(n.domain, n.op_type) for n in nodes if n.domain not in protos.RUNTIME_DOMAINS} - functions
     return Report(unknown=sorted(f"{domain}::{op_type}" for domain, op_type in custom))
-
-
-def _parse(source: str | bytes) -> onnx.ModelProto:
-    if isinstance(source, bytes):
-        return onnx.ModelProto.FromString(source)
-    path = Path(source)
-    if not path.is_file() or path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
-        raise ValueError("not a model")
-    with (
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-        memoryview(mapped) as content,
-    ):
-        return onnx.ModelProto.FromString(content)
 
 
 def _may_blur(
@@ -64,8 +52,11 @@ def _may_blur(
             break
         name, is_copy = producers[name].input[0], is_copy and producers[name].op_type in _COPIES
     weight = producers[name].attribute[0].t if name in producers else tensors[name]
-    if len(weight.dims) < 3 or (not is_copy and 1 in weight.dims[:2]):
-        return True
+    if (
+        len(weight.dims) < 3 or not is_copy
+    ):  # A blur is computed from one small filter for each group at most.
+        group = next((each.i for each in conv.attribute if each.name == "group"), 1)
+        return weight.dims[1:2] == [1] or math.prod(weight.dims) <= group * _MAX_TAPS
     if weight.dims[1] != 1 or math.prod(weight.dims[2:]) == 1:
         return False
     pad = producers.get(conv.input[0])

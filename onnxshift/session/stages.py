@@ -55,7 +55,8 @@ def prepared(request: Request, target: Target) -> Iterator[Prepared]:
             result = _prepare(request, target, files)
         except tuning.Failure as failure:  # It used up the graph, and other blurs pay without it.
             result = _prepare(request, target, files, str(failure))
-        handover.free_graphs(result.source)
+        if not result.report.tuned:
+            handover.free_graphs(result.source)
         yield result
     if request.saves and result.source is not request.source and target.has_kernels:
         _make_portable(request)
@@ -85,19 +86,22 @@ def _prepare(
         return Prepared(request.source, report)
     if report.tuned:
         with contextlib.ExitStack() as scratch:
-            marked = tuning.mark(model, scratch)
+            marked = tuning.mark(model, scratch, not request.data_folder)
             del model
             model = tuning.finish(marked, request.copy_options())
     if any(node.domain.startswith(opset.DOMAIN) for node in model.graph.all_nodes()):
         register(request.options)
     for value in () if request.saves else model.graph.outputs:
         value.shape = declared.get(value.name) or value.shape
-    return Prepared(handover.hand_over(model, files), report)
+    try:
+        return Prepared(handover.hand_over(model, files), report)
+    except OnnxShiftError as refusal:  # Over 2 GB, there has to be room for a file.
+        raise Unusable(refusal) from None
 
 
 def _load(request: Request) -> ir.Model:
     try:
-        return load_model(request.source, request.data_folder)
+        return load_model(request.parsed, request.data_folder)
     except OutsideFolderError:  # Older runtimes would read it.
         raise
     except OnnxShiftError as refusal:  # The runtime also takes .ort files, and weights that the options hold.
