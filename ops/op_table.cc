@@ -7,15 +7,16 @@
 #include "conv/gpu.h"
 #include "deform_conv/gpu.h"
 #include "roi_pool/gpu.h"
-#define CPU_ONLY(...) nullptr, false
+#define CPU_ONLY(...) nullptr, nullptr, false
+#define CPU_AND_CUDA(...) make<__VA_ARGS__>, trials_of<__VA_ARGS__>, true
 #else
 #include "blur_pool/cpu.h"
 #include "conv/cpu.h"
 #include "deform_conv/cpu.h"
 #include "roi_pool/cpu.h"
-#define CPU_ONLY(...) make<__VA_ARGS__>, false
+#define CPU_ONLY(...) make<__VA_ARGS__>, nullptr, false
+#define CPU_AND_CUDA(...) make<__VA_ARGS__>, nullptr, true
 #endif
-#define CPU_AND_CUDA(...) make<__VA_ARGS__>, true
 
 ONNXSHIFT_TARGET_BEGIN
 

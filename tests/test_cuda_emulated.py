@@ -63,11 +63,16 @@ MUTANTS = {
         "BlurPool-stride-1-last-float32", "misaligned address",
     ),
     "misaligned-matrix": (
-        "gpu/product.cuh", "load_operand(left, left_lines", "load_operand(left, 8 * MUTATED + left_lines",
+        "gpu/product.cuh", "(left, left_lines", "(left, 8 * MUTATED + left_lines",
         "DeformConv-tile-128-float16", "a matrix is misaligned",
     ),
+    "misaligned-lines": (
+        "deform_conv/gpu_product.cuh", "strides = last ?",
+        "strides = MUTATED ? TileStrides{kTileColumns + 4, 1} : last ?",
+        "DeformConv-tile-128-float16", "lines are misaligned",
+    ),
     "shared-memory-not-asked-for": (
-        "gpu/launch.cuh", "grid.shared_bytes > kPlainShared", "!MUTATED && grid.shared_bytes > kPlainShared",
+        "gpu/launch.cuh", "bytes <= kPlainShared", "MUTATED || bytes <= kPlainShared",
         "DeformConv-tile-128-float32", "invalid argument",
     ),
     "default-stream": (

@@ -11,6 +11,11 @@ class ConvBlurKernel final : public Kernel {
  public:
   explicit ConvBlurKernel(const Attributes& attributes) : attributes_(attributes) {}
 
+  static std::vector<Trial> trials() {
+    return {{{{"kernel_shape", Shape{3, 3}}, {"activation", "relu"}},
+             {{{1, 16, 7, 9}}, {{40, 16, 3, 3}}, {{40}}}}};
+  }
+
   void load(const Inputs& constants, Runtime& runtime) override {
     runner_.load(problem_of_weights(attributes_.first.conv, constants[1]), runtime);
   }

@@ -2,6 +2,13 @@
 
 namespace onnxshift {
 
+Attributes::Lookup Attributes::in(const Map& values) {
+  return [&values](const char* name) {
+    const auto found = values.find(name);
+    return found == values.end() ? std::nullopt : std::optional(found->second);
+  };
+}
+
 template <class T>
 T Attributes::get(const char* name, T fallback) const {
   if (!tuned_ && std::string_view(name).rfind("session_", 0) == 0) return fallback;

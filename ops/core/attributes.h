@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,6 +22,10 @@ class Attributes {
  public:
   using Value = std::variant<int64_t, float, std::string, std::vector<int64_t>, std::vector<float>>;
   using Lookup = std::function<std::optional<Value>(const char* name)>;
+  using Map = std::map<std::string, Value>;
+
+  // Valid for as long as `values` is.
+  static Lookup in(const Map& values);
 
   // Only the session domain sees `session_*` attributes. Function bodies ignore them, and a saved file must
   // mean the same with and without the library.

@@ -49,4 +49,20 @@ void with_stored_type(DType dtype, Visit&& visit) {
   fail("a floating-point type is needed, got ", name_of(dtype));
 }
 
+// The same for integers too.
+template <class Visit>
+void with_any_type(DType dtype, Visit&& visit) {
+  if (dtype == DType::kUint8) return visit(uint8_t{});
+  if (dtype == DType::kInt8) return visit(int8_t{});
+  if (dtype == DType::kInt32) return visit(int32_t{});
+  if (dtype == DType::kInt64) return visit(int64_t{});
+  with_stored_type(dtype, visit);
+}
+
+inline bool is_floating(DType dtype) {
+  bool floating = false;
+  with_any_type(dtype, [&](auto stored) { floating = !std::is_integral_v<decltype(stored)>; });
+  return floating;
+}
+
 }  // namespace onnxshift

@@ -16,6 +16,13 @@ Inputs Op::absent_inputs(DType dtype) const {
   return absent;
 }
 
+const Op& find_op(const std::vector<Op>& ops, std::string_view domain, std::string_view name) {
+  for (const Op& op : ops) {
+    if (op.domain == domain && op.name == name) return op;
+  }
+  fail("there is no op ", std::string(name), " in ", std::string(domain));
+}
+
 std::vector<Op> with_tuned_variants(const std::vector<Op>& table) {
   std::vector<Op> ops = table;
   for (const Op& op : table) {

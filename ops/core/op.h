@@ -8,6 +8,7 @@
 
 #include "core/attributes.h"
 #include "core/tensor.h"
+#include "core/trial.h"
 
 namespace onnxshift {
 
@@ -71,15 +72,18 @@ struct Op {
   // Takes and gives kUnknown dimensions, and throws where it cannot tell the rank.
   Shape (*output_shape)(const Attributes&, const Inputs&);
   std::unique_ptr<Kernel> (*make_kernel)(const Attributes&);  // for the target whose table this is
+  std::vector<Trial> (*trials)();                             // in the GPU's table only
   bool has_cuda_kernel;
   bool tunable = false;  // whether it also exists in the session domain, for float32 on the CPU
 };
+
+const Op& find_op(const std::vector<Op>& ops, std::string_view domain, std::string_view name);
 
 // The ops that the CPU runs, and those that a GPU runs.
 std::vector<Op> with_tuned_variants(const std::vector<Op>& table);
 std::vector<Op> with_cuda_kernels(const std::vector<Op>& table);
 
-// An Op's two functions, for a class of attributes or a kernel whose constructor also takes `Options`.
+// An Op's functions, for a class of attributes or a kernel whose constructor also takes `Options`.
 template <class Parsed, auto... Options>
 Shape infer(const Attributes& attributes, const Inputs& inputs) {
   return Parsed(attributes, Options...).output_shape(inputs);
@@ -88,6 +92,11 @@ Shape infer(const Attributes& attributes, const Inputs& inputs) {
 template <class Made, auto... Options>
 std::unique_ptr<Kernel> make(const Attributes& attributes) {
   return std::make_unique<Made>(attributes, Options...);
+}
+
+template <class Made, auto... Options>
+std::vector<Trial> trials_of() {
+  return Made::trials(Options...);
 }
 
 }  // namespace onnxshift

@@ -42,6 +42,25 @@ class DeformKernel final : public Kernel {
  public:
   explicit DeformKernel(const Attributes& attributes) : attributes_(attributes) {}
 
+  // The product at every width, the first with its depth split; depthwise; thin groups; 3-D.
+  static std::vector<Trial> trials() {
+    const auto layer = [](int64_t channels, int64_t filters, int64_t group) -> Trial {
+      return {{{"group", group}, {"pads", Shape(4, 1)}},
+              {{{1, channels, 5, 7}},
+               {{filters, channels / group, 3, 3}},
+               {{1, 18, 5, 7}},
+               {{filters}},
+               {{1, 9, 5, 7}}}};
+    };
+    return {layer(96, 24, 1),
+            layer(16, 40, 1),
+            layer(16, 100, 1),
+            {{{"channels_last", int64_t{1}}}, {{{2, 6, 7, 64}}, {{250, 64, 1, 1}}, {{2, 6, 7, 2}}}},
+            layer(32, 32, 32),
+            layer(4, 6, 2),
+            {{}, {{{1, 16, 3, 4, 5}}, {{24, 16, 2, 2, 2}}, {{1, 24, 2, 3, 4}}}}};
+  }
+
   void load(const Inputs& constants, Runtime& runtime) override {
     std::optional<DeformProblem> problem = problem_of_weights(attributes_.conv, constants[1]);
     if (!problem || problem->channels % attributes_.offset_group != 0) return;

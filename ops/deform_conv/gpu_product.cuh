@@ -9,10 +9,11 @@
 
 namespace onnxshift::gpu {
 
+// The compiler leaves registers for this many blocks on a multiprocessor. Only the device knows how many fit.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr int kResidentTiles = 1;  // its shared memory holds no more
+constexpr int kWantedTiles = 1;  // its shared memory holds no more
 #else
-constexpr int kResidentTiles = 2;  // on one multiprocessor
+constexpr int kWantedTiles = 2;
 #endif
 constexpr int kSitePitch = kTileColumns + 1;  // so that the samples of a pixel share no bank
 
@@ -31,8 +32,11 @@ struct Implicit {
 template <class Product>
 struct Buffers {
   using T = typename Product::Element;
-  static constexpr int kStagePacks = (Product::kRows + kTileColumns) * kLinePitch;
-  static_assert(((Product::kRows + 4) * (kTileColumns + 4) - 16) * sizeof(Real<T>) <=
+  using Lines = typename Product::Lines;
+  static constexpr int kStagePacks = Lines::kPacks;
+  static_assert((Product::kRows * kTileColumns +
+                 kSumPadding * (Product::kRows > kTileColumns ? Product::kRows : kTileColumns)) *
+                    sizeof(Real<T>) <=
                 2 * kStagePacks * kPackBytes);
   // The widest tile has no registers for a second site in each thread.
   static constexpr int kMostSites = Product::kRows < 256 ? kLinePacks : kThreads / kTileColumns;
@@ -46,7 +50,7 @@ struct Buffers {
   ONNXSHIFT_DEVICE Pack<T>* weights(int step) const {
     return reinterpret_cast<Pack<T>*>(shared_memory) + (step & 1) * kStagePacks;
   }
-  ONNXSHIFT_DEVICE Pack<T>* columns(int step) const { return weights(step) + Product::kRows * kLinePitch; }
+  ONNXSHIFT_DEVICE Pack<T>* columns(int step) const { return weights(step) + Lines::at(Product::kRows, 0); }
   ONNXSHIFT_DEVICE int entry(int step, int site, int column) const {
     return ((step & 1) * step_sites + site) * kSitePitch + column;
   }
@@ -62,6 +66,7 @@ struct Buffers {
 template <class Product, int Rank>
 ONNXSHIFT_DEVICE void multiply_tile(const Implicit& p) {
   using T = typename Product::Element;
+  using Lines = typename Product::Lines;
   constexpr int kRows = Product::kRows, kLines = kThreads / kLinePacks;  // that the block fills at once
   constexpr int kOwnColumns = kTileColumns / kLines,
                 kOwnSites = Buffers<Product>::kMostSites * kTileColumns / kThreads;
@@ -111,7 +116,7 @@ ONNXSHIFT_DEVICE void multiply_tile(const Implicit& p) {
                                ((int64_t{group} * p.steps + next) * p.rows + first_row) * kLinePacks;
 #pragma unroll
       for (int n = 0; n < kRows / kLines; ++n) {
-        start_copy(buffers.weights(next) + (line + n * kLines) * kLinePitch + slot,
+        start_copy(buffers.weights(next) + Lines::at(line + n * kLines, slot),
                    weights + n * kThreads + threadIdx.x);
       }
     }
@@ -131,7 +136,8 @@ ONNXSHIFT_DEVICE void multiply_tile(const Implicit& p) {
         corners[n].load(sampler.x, data, cell);
       }
       if (constexpr int kPacks = kLinePacks / kParts; step >= first_step) {
-        product.add(buffers.weights(step) + part * kPacks, buffers.columns(step) + part * kPacks, kPacks);
+        const int first = part * Lines::at(0, kPacks);
+        product.add(buffers.weights(step) + first, buffers.columns(step) + first, kPacks);
       }
 #pragma unroll
       for (int n = 0; n < kPartColumns; ++n) {
@@ -143,7 +149,7 @@ ONNXSHIFT_DEVICE void multiply_tile(const Implicit& p) {
 #pragma unroll
           for (float& value : values) value = round_to_tf32(value);
         }
-        buffers.columns(next)[column(n) * kLinePitch + slot] = Pack<T>::of(values);
+        buffers.columns(next)[Lines::at(column(n), slot)] = Pack<T>::of(values);
       }
     }
 
@@ -159,7 +165,8 @@ ONNXSHIFT_DEVICE void multiply_tile(const Implicit& p) {
   // The tile goes through shared memory in the output's order, so that a warp writes consecutive elements.
   const Output& output = p.layer.output;
   const bool last = output.strides.pixel > 1;
-  const TileStrides strides = last ? TileStrides{1, kRows + 4} : TileStrides{kTileColumns + 4, 1};
+  const TileStrides strides =
+      last ? TileStrides{1, kRows + kSumPadding} : TileStrides{kTileColumns + kSumPadding, 1};
   Real<T>* sums = reinterpret_cast<Real<T>*>(shared_memory);
   product.store(sums, strides);
   __syncthreads();
@@ -189,7 +196,7 @@ ONNXSHIFT_DEVICE void multiply_tile(const Implicit& p) {
 }
 
 template <class Product, int Rank>
-ONNXSHIFT_KERNEL(kThreads, sizeof(typename Product::Element) < 8 ? kResidentTiles : 1)
+ONNXSHIFT_KERNEL(kThreads, sizeof(typename Product::Element) < 8 ? kWantedTiles : 1)
 deform_product(const __grid_constant__ Implicit p) {
   if constexpr (Product::kCompiled) multiply_tile<Product, Rank>(p);
 }
@@ -234,7 +241,7 @@ void launch_product(const Layer& layer, const DeformProblem& problem, const Plan
                 pixels = layer.batch * layer.sampler.pixels.value;
   const int64_t tiles = filter_tiles * plan.groups * ceil_div(pixels, kTileColumns);
   // A grid that would leave the device partly idle is cut along the depth too.
-  const int64_t room = kResidentTiles * device_attribute(cudaDevAttrMultiProcessorCount) / tiles;
+  const int64_t room = resident_blocks(deform_product<Product, Rank>, kThreads, buffers.bytes()) / tiles;
   const int64_t split_steps =
       ceil_div(plan.steps, std::max<int64_t>(std::min(room, plan.steps / kLeastSplitSteps), 1));
   const int64_t splits = ceil_div(plan.steps, split_steps), outputs = pixels * problem.filters;
@@ -243,7 +250,7 @@ void launch_product(const Layer& layer, const DeformProblem& problem, const Plan
   launch(deform_product<Product, Rank>, {tiles * splits, kThreads, buffers.bytes()}, queue,
          Implicit{layer, static_cast<const Pack<T>*>(plan.weights) + copy, partial_sums, int(filters),
                   int(plan.rows), int(plan.sites), int(plan.runs / plan.groups), int(plan.steps),
-                  int(split_steps), __builtin_ctz(plan.run_packs), plan.runs / problem.offset_group,
+                  int(split_steps), Divisor<int>(plan.run_packs).shift, plan.runs / problem.offset_group,
                   filter_tiles, plan.groups, splits});
   if (!partial_sums) return;
   launch(add_splits<T>, Grid::of_items(outputs), queue,

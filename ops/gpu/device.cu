@@ -28,6 +28,11 @@ void use_device(int device) {
 
 void finish(const Queue& queue) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(queue.stream))); }
 
+void copy_and_finish(void* to, const void* from, size_t bytes, const Queue& queue) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(queue.stream)));
+  finish(queue);
+}
+
 std::string describe_build() {
   return "{\"toolkit\": \"" + to_text(CUDART_VERSION / 1000) + "." + to_text(CUDART_VERSION % 1000 / 10) +
          "\", \"architectures\": \"" ONNXSHIFT_ARCHITECTURES "\"}";

@@ -20,4 +20,7 @@ void use_device(int device);
 // Waits for the queue. Only loading may: a run can be part of a captured graph.
 void finish(const Queue& queue);
 
+// Copies to or from the device after the queue's work, and waits.
+void copy_and_finish(void* to, const void* from, size_t bytes, const Queue& queue);
+
 }  // namespace onnxshift::gpu

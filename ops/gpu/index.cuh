@@ -11,13 +11,19 @@ template <class Int>
 struct Divisor {
   using Unsigned = std::make_unsigned_t<Int>;
   Int value;
-  Unsigned multiplier;
+  Unsigned multiplier = 0;
   int shift = 0;
 
   Divisor(int64_t positive = 1) : value(Int(positive)) {
     while (uint64_t{1} << shift < uint64_t(value)) ++shift;
-    const __uint128_t excess = (uint64_t{1} << shift) - value;
-    multiplier = Unsigned((excess << 8 * sizeof(Int)) / value + 1);
+    // (2^shift - value) * 2^bits / value + 1, by long division: not every compiler has 128-bit integers.
+    uint64_t remainder = (uint64_t{1} << shift) - value;
+    for (size_t bit = 0; bit < 8 * sizeof(Int); ++bit) {
+      const bool fits = 2 * remainder >= uint64_t(value);
+      remainder = 2 * remainder - (fits ? value : 0);
+      multiplier = 2 * multiplier + fits;
+    }
+    ++multiplier;
   }
 
   // Takes the last digit off a mixed-radix number: returns the remainder, and leaves the quotient.

@@ -8,7 +8,7 @@
 #include "core/op.h"
 
 // A kernel takes one struct, which stays in constant memory however it is indexed.
-#define ONNXSHIFT_KERNEL(threads, resident_blocks) __global__ void __launch_bounds__(threads, resident_blocks)
+#define ONNXSHIFT_KERNEL(threads, least_blocks) __global__ void __launch_bounds__(threads, least_blocks)
 #define ONNXSHIFT_DEVICE __device__ __forceinline__
 
 namespace onnxshift::gpu {
@@ -35,13 +35,26 @@ struct Grid {
 ONNXSHIFT_DEVICE int64_t item_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
 template <class Params>
+void allow_shared(void (*kernel)(Params), int bytes) {
+  if (bytes <= kPlainShared) return;
+  // Always the most, so that threads launching different sizes do not undo each other.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()));
+}
+
+// How many blocks of this kernel the whole device holds at once.
+template <class Params>
+int resident_blocks(void (*kernel)(Params), int threads, int shared_bytes) {
+  allow_shared(kernel, shared_bytes);
+  int blocks = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+  return blocks * device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
+template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, const Queue& queue, const Params& params) {
   if (grid.blocks == 0) return;
   require(grid.blocks <= std::numeric_limits<int>::max(), "the output is too large for one CUDA launch");
-  if (grid.shared_bytes > kPlainShared) {
-    // Always the most, so that threads launching different sizes do not undo each other.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit()));
-  }
+  allow_shared(kernel, grid.shared_bytes);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(unsigned(grid.blocks));
   config.blockDim = dim3(grid.threads);

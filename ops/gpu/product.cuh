@@ -1,8 +1,8 @@
 // A block's tile of a matrix product, on tensor cores or on the plain units.
 //
 // The tile is `Rows` by kTileColumns, and each of the eight warps owns a quarter of its rows and half of
-// its columns. Both operands lie in shared memory as one line for each row or column, which holds the
-// kLinePacks packs of depth of one step. A line has one spare pack, so eight lines share no bank.
+// its columns. Both operands lie in shared memory as one line for each row, and then one for each column.
+// A line holds the kLinePacks packs of depth of one step.
 #pragma once
 
 #include <mma.h>
@@ -11,7 +11,26 @@
 
 namespace onnxshift::gpu {
 
-constexpr int kTileColumns = 64, kLinePacks = 8, kLinePitch = kLinePacks + 1;
+constexpr int kTileColumns = 64, kLinePacks = 8;
+
+// Where the packs of the lines lie. Here each line has one spare pack, so eight lines share no bank.
+template <int Rows>
+struct SpacedLines {
+  static constexpr int kPitch = kLinePacks + 1, kPacks = (Rows + kTileColumns) * kPitch;
+  static ONNXSHIFT_DEVICE int at(int line, int pack) { return line * kPitch + pack; }
+};
+
+// The PTX ISA wants each line of a `wmma` matrix aligned to its fragment's size: 16 bytes for TF32, but 32
+// for float16 and for the sums. A second spare pack would outgrow the shared memory of sm_75, so here each
+// pair of packs is a matrix of its own. A spare pair follows it, so that the packs of a line share no bank.
+template <int Rows>
+struct PairedLines {
+  static constexpr int kPitch = 2, kMatrix = (Rows + kTileColumns + 1) * kPitch,
+                       kPacks = kLinePacks / 2 * kMatrix;
+  static ONNXSHIFT_DEVICE int at(int line, int pack) {
+    return (pack >> 1) * kMatrix + line * kPitch + (pack & 1);
+  }
+};
 
 // The tensor cores would cut off the low bits instead, which shrinks every product.
 ONNXSHIFT_DEVICE float round_to_tf32(float value) {
@@ -19,7 +38,8 @@ ONNXSHIFT_DEVICE float round_to_tf32(float value) {
   return value == value ? rounded : __uint_as_float(0x7fc00000);
 }
 
-// Where a product is stored in shared memory. One stride is 1, and the other is a multiple of 4.
+// Where a product is stored in shared memory. One stride is 1, and the other is a multiple of kSumPadding.
+constexpr int kSumPadding = 8;
 struct TileStrides {
   int row, column;
 };
@@ -31,6 +51,7 @@ ONNXSHIFT_DEVICE int first_column_of_warp() { return threadIdx.x / kWarp % 2 * (
 template <class T, int Rows>
 struct PlainProduct {
   using Element = T;
+  using Lines = SpacedLines<Rows>;
   static constexpr int kRows = Rows;
   static constexpr bool kTf32 = false, kCompiled = true;
   static constexpr int kOwnRows = Rows / 16, kOwnColumns = kTileColumns / 16;
@@ -41,16 +62,16 @@ struct PlainProduct {
 
   // Adds `packs` packs of depth.
   ONNXSHIFT_DEVICE void add(const Pack<T>* rows, const Pack<T>* columns, int packs) {
-    rows += row(0) * kLinePitch;
-    columns += column(0) * kLinePitch;
+    rows += Lines::at(row(0), 0);
+    columns += Lines::at(column(0), 0);
 #pragma unroll 1
     for (int pack = 0; pack < packs; ++pack, ++rows, ++columns) {
       Pack<T> right[kOwnColumns];
 #pragma unroll
-      for (int j = 0; j < kOwnColumns; ++j) right[j] = columns[8 * j * kLinePitch];
+      for (int j = 0; j < kOwnColumns; ++j) right[j] = columns[Lines::at(8 * j, 0)];
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
-        const Pack<T> left = rows[4 * i * kLinePitch];
+        const Pack<T> left = rows[Lines::at(4 * i, 0)];
 #pragma unroll
         for (int lane = 0; lane < kLanes<T>; ++lane) {
 #pragma unroll
@@ -74,9 +95,10 @@ struct PlainProduct {
 template <class T, int Rows>
 struct TensorProduct {
   using Element = T;
+  using Lines = std::conditional_t<std::is_same_v<T, float>, SpacedLines<Rows>, PairedLines<Rows>>;
   static constexpr int kRows = Rows;
   static constexpr bool kTf32 = std::is_same_v<T, float>, kCompiled = true;
-  static constexpr int kSide = 16, kDepth = 2 * kLanes<T>, kPitch = kLinePitch * kLanes<T>;
+  static constexpr int kSide = 16, kDepth = 2 * kLanes<T>, kPitch = Lines::kPitch * kLanes<T>;
   static constexpr int kOwnRows = Rows / 4 / kSide, kOwnColumns = kTileColumns / 2 / kSide;
   template <class Use, class... Rest>
   using Fragment = nvcuda::wmma::fragment<Use, kSide, kSide, kDepth, Rest...>;
@@ -109,6 +131,7 @@ struct TensorProduct {
 template <int Rows>
 struct TensorProduct<float, Rows> {
   using Element = float;
+  using Lines = SpacedLines<Rows>;
   static constexpr int kRows = Rows;
   static constexpr bool kTf32 = true, kCompiled = false;
 };
@@ -119,16 +142,15 @@ template <class T>
 using Operand = std::conditional_t<std::is_same_v<T, float>, nvcuda::wmma::precision::tf32, T>;
 #endif
 
-template <class Fragment, class T>
+template <int Pitch, class Fragment, class T>
 ONNXSHIFT_DEVICE void load_operand(Fragment& fragment, const T* lines) {
-  constexpr int kPitch = kLinePitch * kLanes<T>;
 #if __CUDA_ARCH__ >= 800
   // What load_matrix_sync emits, but for `.shared`. For TF32 nvcc leaves that out, and each of the loads
   // then computes a 64-bit address.
 #define ONNXSHIFT_LOAD_TF32(matrix)                                                    \
   asm volatile("wmma.load." matrix ".m16n16k8.shared.tf32 {%0, %1, %2, %3}, [%4], %5;" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
-               : "r"(unsigned(__cvta_generic_to_shared(lines))), "n"(kPitch)           \
+               : "r"(unsigned(__cvta_generic_to_shared(lines))), "n"(Pitch)            \
                : "memory")
   if constexpr (std::is_same_v<T, float>) {
     using namespace nvcuda::wmma;
@@ -144,7 +166,7 @@ ONNXSHIFT_DEVICE void load_operand(Fragment& fragment, const T* lines) {
     for (int n = 0; n < 4; ++n) fragment.x[n] = __uint_as_float(words[n]);
   } else
 #endif
-    nvcuda::wmma::load_matrix_sync(fragment, lines, kPitch);
+    nvcuda::wmma::load_matrix_sync(fragment, lines, Pitch);
 }
 
 // Asks about the code that the driver chose, which can be older than the device.
@@ -161,16 +183,17 @@ ONNXSHIFT_DEVICE void TensorProduct<T, Rows>::add(const Pack<T>* rows, const Pac
   const T* left_lines = reinterpret_cast<const T*>(rows) + first_row_of_warp(Rows) * kPitch;
   const T* right_lines = reinterpret_cast<const T*>(columns) + first_column_of_warp() * kPitch;
 #pragma unroll
-  for (int depth = 0; depth < packs * kLanes<T>; depth += kDepth) {
+  for (int pack = 0; pack < packs; pack += 2) {
+    const int depth = Lines::at(0, pack) * kLanes<T>;
     Fragment<matrix_b, Operand<T>, col_major> right[kOwnColumns];
 #pragma unroll
     for (int j = 0; j < kOwnColumns; ++j) {
-      load_operand(right[j], right_lines + j * kSide * kPitch + depth);
+      load_operand<kPitch>(right[j], right_lines + j * kSide * kPitch + depth);
     }
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       Fragment<matrix_a, Operand<T>, row_major> left;
-      load_operand(left, left_lines + i * kSide * kPitch + depth);
+      load_operand<kPitch>(left, left_lines + i * kSide * kPitch + depth);
 #pragma unroll
       for (int j = 0; j < kOwnColumns; ++j) mma_sync(sums[i][j], left, right[j], sums[i][j]);
     }

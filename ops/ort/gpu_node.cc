@@ -1,7 +1,9 @@
 #include "ort/gpu_node.h"
 
 #include "gpu/device.h"
+#include "gpu/self_check.h"
 #include "ort/session_runtime.h"
+#include "simd/isa.h"
 
 namespace onnxshift::ort {
 namespace {
@@ -46,7 +48,9 @@ class StreamRuntime final : public SessionRuntime {
 
 GpuNode::GpuNode(const Op& op, DType dtype, const OrtKernelInfo* info) : Node(op, dtype, info) {
   check(AllocatorGetInfo(allocator_.get(), &memory_));
-  gpu::use_device(device_of(memory_).second);
+  // There is no stream yet. The default one also follows the copies that brought the constants.
+  load_runtime_ = std::make_unique<SessionRuntime>(nullptr, allocator_.get());
+  gpu::self_check(op, dtype, chosen_isa().ops(), device_of(memory_).second, *load_runtime_);
   const Inputs constants = inputs(op.required_inputs(), [&](size_t index) {
     const OrtValue* value = constant_input(info, index);
     const OrtMemoryInfo* memory = memory_;
@@ -54,8 +58,6 @@ GpuNode::GpuNode(const Op& op, DType dtype, const OrtKernelInfo* info) : Node(op
     // A subgraph's constant can stay on another device until the subgraph runs.
     return device_of(memory) == device_of(memory_) ? value : nullptr;
   });
-  // There is no stream yet. The default one also follows the copies that brought the constants.
-  load_runtime_ = std::make_unique<SessionRuntime>(nullptr, allocator_.get());
   kernel_->load(constants, *load_runtime_);
   gpu::finish(load_runtime_->queue());
 }

@@ -46,12 +46,7 @@ Attributes::Value read_value(std::istream& in) {
 
 }  // namespace
 
-Attributes Job::lookup() const {
-  return Attributes(domain, [this](const char* name) {
-    const auto found = attributes.find(name);
-    return found == attributes.end() ? std::nullopt : std::optional(found->second);
-  });
-}
+Attributes Job::lookup() const { return Attributes(domain, Attributes::in(attributes)); }
 
 std::optional<Job> read_job(std::istream& in) {
   Job job;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <iosfwd>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,7 +20,7 @@ struct Array {
 struct Job {
   std::string op, domain = kDomain;
   DType dtype = DType::kFloat32;
-  std::map<std::string, Attributes::Value> attributes;
+  Attributes::Map attributes;
   std::vector<Array> inputs;
 
   // Valid for as long as the job is.

@@ -18,12 +18,7 @@ void* Host::allocate_output(const Shape& shape) {
   return output = allocate(checked_product(shape) * size_of(dtype));
 }
 
-Op find_op(const std::vector<Op>& ops, const Job& job) {
-  for (const Op& op : ops) {
-    if (op.domain == job.domain && op.name == job.op) return op;
-  }
-  fail("there is no op ", job.op, " in ", job.domain);
-}
+Op find_op(const std::vector<Op>& ops, const Job& job) { return onnxshift::find_op(ops, job.domain, job.op); }
 
 Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& conditions) {
   const std::unique_ptr<Host> host = make_host(conditions);

@@ -5,7 +5,10 @@ project(onnxshift_emulation LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(ops ${CMAKE_CURRENT_SOURCE_DIR}/../../../ops)
+# The CPU kernels only answer the self-check here, and would take minutes to instrument.
+set(ONNXSHIFT_ISAS baseline CACHE STRING "" FORCE)
 add_subdirectory(.. native EXCLUDE_FROM_ALL)
+target_compile_options(onnxshift_baseline PRIVATE -fno-sanitize=all)
 get_directory_property(gpu_sources DIRECTORY ${ops} DEFINITION gpu_sources)
 set_source_files_properties(${gpu_sources} PROPERTIES LANGUAGE CXX)
 # Kernels read shared memory as several types.
@@ -43,5 +46,5 @@ add_library(emulated_session MODULE disguised_provider.cc ${binding} ${ops}/ort/
 target_compile_definitions(emulated_session PRIVATE ONNXSHIFT_HAS_CUDA)
 set_source_files_properties(${ops}/ort/register.cc PROPERTIES
   COMPILE_DEFINITIONS RegisterCustomOps=RegisterShippedOps)
-target_link_libraries(emulated_session PRIVATE device_target)
+target_link_libraries(emulated_session PRIVATE device_target onnxshift_cpu)
 target_link_options(emulated_session PRIVATE -Wl,-z,nodelete)

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "ort/api.h"
-#include "simd/isa.h"
 
 using namespace onnxshift::ort;
 
@@ -15,18 +14,17 @@ extern "C" OrtStatus* RegisterShippedOps(OrtSessionOptions* options, const ApiBa
 // The tests read and write these through ctypes.
 extern "C" {
 int provider_use_tf32 = 0, provider_fails_launches = 0, provider_constants_elsewhere = 0;
+int provider_device = 3;
 int launches_at_load = 0, launches_in_runs = 0, scratch_on_stream = 0, memory_off_stream = 0;
-}
 
-// No CPU kernel can answer in place of a CUDA one.
-onnxshift::Isa onnxshift::chosen_isa() {
-  return {"none", [] { return std::vector<Op>(); }};
+void install_card(int multiprocessors, int shared_limit, const char* defect) {
+  emulation::device = {90, multiprocessors, shared_limit, emulation::Order::kForward, defect};
 }
-std::vector<onnxshift::Isa> onnxshift::available_isas() { return {}; }
+}
 
 namespace {
 
-constexpr int kDevice = 3, kSlots = 285;  // in version 20 of the API
+constexpr int kSlots = 285;  // in version 20 of the API
 void *real[kSlots], *disguised[kSlots];
 char session_stream, other_device;
 
@@ -43,7 +41,8 @@ ONNXSHIFT_ORT_FUNCTIONS(X)
 void disguise() {
   CustomOpDomain_Add_::replace([](OrtCustomOpDomain* domain, const OrtCustomOp* op) {
     auto& provider = reinterpret_cast<CustomOp*>(const_cast<OrtCustomOp*>(op))->GetExecutionProviderType;
-    emulation::expect(provider(op) == std::string("CUDAExecutionProvider"), "an op names another provider");
+    // No CPU kernel can answer in place of a CUDA one.
+    if (provider(op) != std::string("CUDAExecutionProvider")) return static_cast<OrtStatus*>(nullptr);
     provider = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
     return CustomOpDomain_Add_::call()(domain, op);
   });
@@ -71,12 +70,12 @@ void disguise() {
     *type = OrtMemoryInfoDeviceType(memory != reinterpret_cast<OrtMemoryInfo*>(&other_device));
   });
   MemoryInfoGetId_::replace(
-      [](const OrtMemoryInfo*, int* id) -> OrtStatus* { return *id = kDevice, nullptr; });
+      [](const OrtMemoryInfo*, int* id) -> OrtStatus* { return *id = provider_device, nullptr; });
 
   emulation::on_launch = [](void* stream) -> int {
     int device = 0;
     cudaGetDevice(&device);
-    emulation::expect(device == kDevice, "a launch is on another device");
+    emulation::expect(device == provider_device, "a launch is on another device");
     emulation::expect(!stream || stream == &session_stream, "a launch is on another stream");
     __atomic_add_fetch(stream ? &launches_in_runs : &launches_at_load, 1, __ATOMIC_RELAXED);
     return provider_fails_launches ? cudaErrorInvalidValue : cudaSuccess;

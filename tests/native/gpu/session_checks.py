@@ -1,6 +1,8 @@
 """The CUDA binding in real sessions. test_cuda_emulated.py runs this with AddressSanitizer preloaded."""
 
+import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,9 @@ from onnxshift.cases import Case, table
 
 CASES = {case.name: case for case in table()}
 DENSE = CASES["DeformConv-stride-2-float32"]
+OPS_AND_TYPES = {(case.op_type, case.x.dtype.name): case for case in CASES.values()}
+FAILED = "failed its self-check on the GPU"
+NEW_DEVICES = itertools.count(100)
 
 
 class Provider:
@@ -27,11 +32,23 @@ class Provider:
     def __setattr__(self, name, value):
         ctypes.c_int.in_dll(ctypes.CDLL(onnxshift.get_library_path()), name).value = value
 
+    def install_card(self, multiprocessors=132, shared_kilobytes=227, defect=""):
+        library = ctypes.CDLL(onnxshift.get_library_path())
+        library.install_card(multiprocessors, shared_kilobytes * 1024, defect.encode())
+
+    def plug_in(self, defect=""):
+        """A device on which nothing has been checked yet."""
+        self.provider_device = next(NEW_DEVICES)
+        self.install_card(defect=defect)
+
 
 @pytest.fixture
 def provider():
     provider = Provider()
+    provider.provider_device = 3
+    provider.install_card()
     provider.provider_use_tf32 = provider.provider_fails_launches = provider.provider_constants_elsewhere = 0
+    session(DENSE.model())  # so that no test counts its self-check
     provider.launches_at_load = provider.launches_in_runs = 0
     provider.scratch_on_stream = provider.memory_off_stream = 0
     return provider
@@ -119,6 +136,71 @@ def test_other_threads_launch_on_the_sessions_device(provider):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: opened.run(None, DENSE.feeds())[0], range(8)))
     assert all(DENSE.error(got) <= DENSE.tolerance for got in results)
+
+
+def test_the_self_check_runs_at_load_once_for_each_device_op_and_type(provider):
+    def is_checked(op_type, dtype):
+        case = OPS_AND_TYPES[op_type, dtype]
+        provider.launches_at_load = provider.launches_in_runs = 0
+        session(case.model()).run(None, case.feeds())
+        assert provider.launches_in_runs == 1
+        return provider.launches_at_load > 0
+
+    for _ in range(2):
+        provider.plug_in()
+        for key in [("BlurPool", "float32"), ("BlurPool", "float16"), ("DeformRoIPool", "float32")]:
+            assert [is_checked(*key), is_checked(*key)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("defect", "cause"),
+    [
+        ("old-driver", "CUDA: the driver is too old"),
+        ("no-code", "CUDA: no kernel image"),
+        ("lost-work", "is -?nan where the CPU gives"),
+    ],
+)
+def test_no_op_loads_on_a_device_that_cannot_run_it(provider, defect, cause):
+    provider.plug_in(defect)
+    for (op_type, dtype), case in OPS_AND_TYPES.items():
+        with pytest.raises(Exception, match=f"{op_type}: the {dtype} kernel {FAILED} .*{cause}"):
+            session(case.model())
+
+
+@pytest.mark.parametrize(
+    ("defect", "op_type", "dtype", "cause"),
+    [
+        ("tf32-load", "DeformConv", "float32", "in TF32, element"),
+        ("tf32-load", "ConvBlurPool", "float32", "in TF32, element"),
+        ("shuffle", "DeformConv", "float16", "where the CPU gives"),
+    ],
+)
+def test_a_wrong_instruction_stops_only_the_ops_that_use_it(provider, defect, op_type, dtype, cause):
+    provider.plug_in(defect)
+    with pytest.raises(Exception, match=f"{FAILED} .*{cause}"):
+        session(OPS_AND_TYPES[op_type, dtype].model())
+    session(OPS_AND_TYPES["ConvBlurPool", "float16"].model())
+
+
+def test_a_wrong_result_is_remembered_and_a_failed_launch_is_not(provider):
+    model = OPS_AND_TYPES["BlurPool", "float32"].model()
+    for defect in ("lost-work", "no-code"):
+        provider.plug_in(defect)
+        with pytest.raises(Exception, match=FAILED):
+            session(model)
+        provider.install_card()
+        with pytest.raises(Exception, match=FAILED) if defect == "lost-work" else contextlib.nullcontext():
+            session(model)
+
+
+@pytest.mark.parametrize(("shared_kilobytes", "splits"), [(99, False), (227, True)])
+def test_the_depth_is_split_only_where_the_device_holds_a_second_block(provider, shared_kilobytes, splits):
+    rng = np.random.default_rng(0)
+    inputs = (rng.standard_normal(s, np.float32) for s in [(1, 64, 6, 6), (128, 64, 3, 3), (1, 18, 4, 4)])
+    case = Case("one-tile", "DeformConv", (*inputs, None, None), {})
+    provider.install_card(1, shared_kilobytes)
+    assert case.error(session(case.model()).run(None, case.feeds())[0]) <= case.tolerance
+    assert provider.launches_in_runs == 2 + splits  # staging the image, the product, and adding the splits
 
 
 FAR = {"strides": [500, 500]}

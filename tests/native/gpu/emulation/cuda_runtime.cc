@@ -1,6 +1,7 @@
 // Work runs when it is queued, unless a graph captures it. A call that CUDA would refuse is refused.
 #include "cuda_runtime.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -29,6 +30,11 @@ cudaError_t enqueue(cudaStream_t stream, const std::function<void()>& work) {
   return cudaSuccess;
 }
 
+size_t allowed_shared(const void* kernel) {
+  const std::lock_guard lock(allowance_mutex);
+  return shared_allowance.try_emplace(kernel, 48 * 1024).first->second;
+}
+
 bool may_allocate() { return !captured_graph || thread_mode == cudaStreamCaptureModeRelaxed; }
 
 }  // namespace
@@ -40,25 +46,35 @@ cudaError_t emulation::allow_shared(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
+// Registers are not modelled. The system takes a kilobyte of shared memory for each block.
+int emulation::resident_blocks(const void* kernel, int threads, size_t shared_bytes) {
+  if (shared_bytes > allowed_shared(kernel)) return 0;
+  return std::min<int>(2048 / threads, (device.shared_limit + 1024) / (shared_bytes + 1024));
+}
+
 cudaError_t emulation::launch(const cudaLaunchConfig_t& config, const void* kernel,
                               const std::function<void()>& thread) {
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   const size_t bytes = config.dynamicSmemBytes;
-  if (const std::lock_guard lock(allowance_mutex);
-      blocks < 1 || blocks >= 1u << 31 || threads < 1 || threads > 1024 ||
-      bytes > shared_allowance.try_emplace(kernel, 48 * 1024).first->second) {
+  if (blocks < 1 || blocks >= 1u << 31 || threads < 1 || threads > 1024 || bytes > allowed_shared(kernel)) {
     return cudaErrorInvalidValue;
   }
+  if (device.defect == "no-code") return cudaErrorNoKernelImageForDevice;
+  if (device.defect == "lost-work") return cudaSuccess;
   if (const int status = on_launch ? on_launch(config.stream) : 0) return cudaError_t(status);
   return enqueue(config.stream, [=] { run_grid(blocks, threads, bytes, thread); });
 }
 
 const char* cudaGetErrorString(cudaError_t status) {
-  const char* const names[] = {"no error", "invalid argument", "not permitted during a capture"};
+  const char* const names[] = {"no error", "invalid argument", "not permitted during a capture",
+                               "the driver is too old", "no kernel image for this device"};
   return names[status];
 }
 
-cudaError_t cudaGetDevice(int* number) { return *number = current_device, cudaSuccess; }
+cudaError_t cudaGetDevice(int* number) {
+  if (device.defect == "old-driver") return cudaErrorInsufficientDriver;
+  return *number = current_device, cudaSuccess;
+}
 cudaError_t cudaSetDevice(int number) { return current_device = number, cudaSuccess; }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {

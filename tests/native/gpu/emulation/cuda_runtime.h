@@ -42,6 +42,7 @@ T __shfl_sync(unsigned mask, T value, int source, int width) {
     T value, result;
     int from;
   } own{value, {}, int(threadIdx.x % emulation::kWarp) / width * width + source % width};
+  if (emulation::device.defect == "shuffle") own.from ^= 1;
   emulation::meet_warp(
       [](void* const* lanes) {
         for (int n = 0; n < emulation::kWarp; ++n) {
@@ -53,7 +54,13 @@ T __shfl_sync(unsigned mask, T value, int source, int width) {
   return own.result;
 }
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorStreamCaptureUnsupported };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorStreamCaptureUnsupported,
+  cudaErrorInsufficientDriver,
+  cudaErrorNoKernelImageForDevice
+};
 enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaDevAttrMultiProcessorCount };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyDefault };
@@ -94,6 +101,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 
 namespace emulation {
 cudaError_t allow_shared(const void* kernel, int bytes);
+int resident_blocks(const void* kernel, int threads, size_t shared_bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread);
 }  // namespace emulation
 
@@ -105,6 +113,13 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int 
 template <class Params>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Params)) {
   attributes->ptxVersion = emulation::device.architecture;
+  return cudaSuccess;
+}
+
+template <class Params>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void (*kernel)(Params), int threads,
+                                                          size_t shared_bytes) {
+  *blocks = emulation::resident_blocks(reinterpret_cast<const void*>(kernel), threads, shared_bytes);
   return cudaSuccess;
 }
 

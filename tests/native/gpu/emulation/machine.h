@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <string>
 
 namespace emulation {
 
@@ -16,6 +17,9 @@ enum class Order { kForward, kBackward, kShuffled };
 struct Device {
   int architecture = 90, multiprocessors = 132, shared_limit = 227 * 1024;
   Order order = Order::kForward;
+  // A fault of the device or its driver, for the library's self-check to find: "old-driver", "no-code",
+  // "lost-work", "tf32-load" or "shuffle".
+  std::string defect = {};
 };
 inline Device device;
 

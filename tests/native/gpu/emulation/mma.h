@@ -29,6 +29,8 @@ struct fragment {
                        kColumns = std::is_same_v<Use, matrix_a> ? K : N;
   static constexpr layout_t kLayout = std::is_same_v<Layout, row_major> ? mem_row_major : mem_col_major;
   using Stored = std::conditional_t<std::is_same_v<T, __half>, __half, float>;
+  // What a lane holds on a device. The PTX ISA wants every line in memory aligned to that.
+  static constexpr size_t kBytes = std::is_same_v<T, precision::tf32> ? 16 : 32;
   float matrix[kRows][kColumns];
 };
 
@@ -52,17 +54,18 @@ struct Access {
         emulation::fault("the lanes of a warp disagree on a matrix");
       }
     }
+    const int swapped = sizeof *memory == 4 && !Store && emulation::device.defect == "tf32-load";
     const size_t row_step = first.layout == mem_row_major ? first.pitch : 1,
                  column_step = first.pitch / row_step;
     const size_t last = (Fragment::kRows - 1) * row_step + (Fragment::kColumns - 1) * column_step;
-    emulation::expect(
-        reinterpret_cast<uintptr_t>(first.memory) % 32 == 0 && first.pitch * sizeof *memory % 16 == 0,
-        "a matrix is misaligned");
+    emulation::expect(reinterpret_cast<uintptr_t>(first.memory) % 32 == 0, "a matrix is misaligned");
+    emulation::expect(first.pitch * sizeof *memory % Fragment::kBytes == 0,
+                      "a matrix's lines are misaligned");
     emulation::expect(emulation::in_shared_memory(first.memory, (last + 1) * sizeof *memory),
                       "a matrix ends outside shared memory");
     for (int i = 0; i < Fragment::kRows; ++i) {
       for (int j = 0; j < Fragment::kColumns; ++j) {
-        auto& stored = first.memory[i * row_step + j * column_step];
+        auto& stored = first.memory[i * row_step + (j ^ swapped) * column_step];
         auto& held = first.fragment->matrix[i][j];
         if constexpr (Store) {
           stored = held;
