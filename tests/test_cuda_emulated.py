@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.checks import sanitize
-from onnxshift.cases import Case, random_case
+from onnxshift.cases import TF32_TOLERANCE, Case, random_case
 from onnxshift.spec import SPECS
 from tests.native.build import BUILDS, ROOT, build, run
 from tests.native.driver import run_cases, wrong_cases
 from tests.native.fuzzing import FLAGS, fuzz
-from tests.native.gpu.cases import TF32_TOLERANCE, gpu_table, may_use_tf32
+from tests.native.gpu.cases import gpu_table
 
 pytestmark = [
     pytest.mark.toolchain,
@@ -67,8 +67,8 @@ MUTANTS = {
         "DeformConv-tile-128-float16", "a matrix is misaligned",
     ),
     "misaligned-lines": (
-        "deform_conv/gpu_product.cuh", "strides = last ?",
-        "strides = MUTATED ? TileStrides{kTileColumns + 4, 1} : last ?",
+        "deform_conv/gpu_product.cuh", "last ? TileStrides{1,",
+        "MUTATED ? TileStrides{kTileColumns + 4, 1} : last ? TileStrides{1,",
         "DeformConv-tile-128-float16", "lines are misaligned",
     ),
     "shared-memory-not-asked-for": (
@@ -120,7 +120,7 @@ def test_the_table_and_random_cases(driver, target):
 
 
 def test_the_table_in_tf32(driver):
-    cases = list(filter(may_use_tf32, gpu_table()))
+    cases = [case for case in gpu_table() if case.may_use_tf32]
     errors = [case.error(got) for case, got in zip(cases, run_cases([driver, "tf32"], cases), strict=True)]
     assert 1e-4 < max(errors) <= TF32_TOLERANCE
 

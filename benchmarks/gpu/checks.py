@@ -4,9 +4,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxshift.cases import Case
+from onnxshift.cases import TF32_TOLERANCE, Case
 from tests.native.driver import run_cases
-from tests.native.gpu.cases import TF32_TOLERANCE, may_use_tf32
 
 # The tool, and the step through the cases that keeps it quick.
 _SANITIZERS = {"memcheck": 1, "racecheck": 7, "synccheck": 3}
@@ -16,7 +15,7 @@ _SANITIZER_SECONDS = 100
 def check_table(driver: Path, cases: Sequence[Case], prefix: Sequence[str] = ()) -> list[str]:
     """Returns what failed."""
     failures = []
-    for target, chosen in (("strict", cases), ("tf32", list(filter(may_use_tf32, cases)))):
+    for target, chosen in (("strict", cases), ("tf32", [case for case in cases if case.may_use_tf32])):
         try:
             results = run_cases([*prefix, driver, target], chosen)
         except RuntimeError as crash:

@@ -5,10 +5,10 @@ import functools
 import itertools
 
 from onnxshift.cases import blur_pool, deform_conv, roi_pool
-from onnxshift.cases.case import Case
+from onnxshift.cases.case import TF32_TOLERANCE, Case
 from onnxshift.errors import OnnxShiftError
 
-__all__ = ["Case", "random_case", "table"]
+__all__ = ["TF32_TOLERANCE", "Case", "random_case", "table"]
 
 # Each module has `table()`, and `draw(op_type, seed)`, which may draw shapes that do not fit.
 _MODULES = {

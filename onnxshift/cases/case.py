@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DTYPES = ("float32", "float16", "float64")
 _TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "float64": 1e-12}
+TF32_TOLERANCE = _TOLERANCES["float16"]  # The two have the same precision.
 _WEIGHTS = ("W", "B", "scale", "bias")
 
 ACTIVATIONS: dict[str, dict[str, Any]] = {
@@ -50,6 +51,11 @@ class Case:
     def tolerance(self) -> float:
         """The largest `error` of a right result."""
         return _TOLERANCES[self.x.dtype.name]
+
+    @property
+    def may_use_tf32(self) -> bool:
+        """Whether the CUDA provider's `use_tf32` can change the result."""
+        return self.op_type in ("DeformConv", "ConvBlurPool") and self.x.dtype == np.float32
 
     @property
     def is_finite(self) -> bool:

@@ -8,7 +8,6 @@ from onnxshift.cases.blur_pool import _blur
 from onnxshift.cases.case import variants
 from onnxshift.cases.deform_conv import _deform
 
-TF32_TOLERANCE = 2e-3  # TF32 has float16's precision
 _BAD = (math.inf, math.nan, -math.inf) * 4
 
 _DEFORM = {
@@ -56,7 +55,3 @@ def gpu_table() -> tuple[Case, ...]:
         *variants(functools.partial(_blur, "BlurPool"), _BLUR),
         *variants(functools.partial(_blur, "MaxBlurPool"), _MAX_BLUR),
     )
-
-
-def may_use_tf32(case: Case) -> bool:
-    return case.op_type in ("DeformConv", "ConvBlurPool") and case.x.dtype == "float32"

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import math
 import mmap
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,8 +14,10 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift import opset
+from onnxshift import cases, opset
 from onnxshift.cases import Case, table
+from onnxshift.cli.check import check
+from onnxshift.measure import runtime
 
 CASES = {case.name: case for case in table()}
 DENSE = CASES["DeformConv-stride-2-float32"]
@@ -201,6 +204,24 @@ def test_the_depth_is_split_only_where_the_device_holds_a_second_block(provider,
     provider.install_card(1, shared_kilobytes)
     assert case.error(session(case.model()).run(None, case.feeds())[0]) <= case.tolerance
     assert provider.launches_in_runs == 2 + splits  # staging the image, the product, and adding the splits
+
+
+def test_the_check_command_runs_both_precisions(provider, monkeypatch, capsys):
+    def open_session(model, _options, _provider, use_tf32):
+        provider.provider_use_tf32 = int(use_tf32)
+        return session(onnx.load_from_string(model))
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(runtime, "open_session", open_session)
+    monkeypatch.setattr(cases, "table", lambda: (DENSE, OPS_AND_TYPES["BlurPool", "float32"]))
+    check("cuda")
+    printed = capsys.readouterr().out
+    assert re.search(r"DeformConv +float32 as TF32 +1 +\S+e-0[45]", printed) and "All 3 cases" in printed
+
+    provider.install_card(defect="tf32-load")
+    with pytest.raises(onnxshift.OnnxShiftError, match="1 of 3 cases failed"):
+        check("cuda")
+    assert f"{DENSE.name} as TF32" in capsys.readouterr().out
 
 
 FAR = {"strides": [500, 500]}
