@@ -1,0 +1,1 @@
+"""A fuzzer for whole graphs. docs/robustness.md describes it."""

@@ -1,0 +1,86 @@
+"""Judges many seeds in worker processes, so that a crash is reported and the run goes on."""
+
+import dataclasses
+import itertools
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+from tests.graphs import routes
+from tests.graphs.generate import generate
+from tests.graphs.judge import Finding, Verdict, judge
+from tests.graphs.shrink import shrink
+
+# A worker that spends this much processor time on one seed is ended, and reported like a crash.
+_HANG_SECONDS = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Campaign:
+    """With a folder to `keep` them in, each failing case is shrunk and saved there."""
+
+    keep: Path | None = None
+    our_routes: Callable = routes.our_routes
+
+    def path(self, seed: int) -> Path | None:
+        return self.keep and self.keep / f"{seed}.onnx"
+
+    def try_seed(self, seed: int) -> Verdict:
+        start = time.process_time()
+        case = generate(seed)
+        verdict = judge(case, seed, self.our_routes)
+        verdict.tally["microseconds"] = round((time.process_time() - start) * 1e6)
+        if verdict.findings and (path := self.path(seed)):
+            first = verdict.findings[0]
+            case = shrink(
+                case, lambda smaller: first in judge(smaller, seed, self.our_routes, first.route).findings
+            )
+            case.save(path)
+        return verdict
+
+    def run(self, seeds: Iterable[int], jobs: int) -> Iterator[tuple[int, Verdict]]:
+        context, seeds = multiprocessing.get_context("spawn"), iter(seeds)
+        busy: dict[Connection, tuple[multiprocessing.process.BaseProcess, int]] = {}
+
+        def hire(seed: int) -> None:
+            ours, theirs = context.Pipe()
+            worker = context.Process(target=self._work, args=(theirs,), daemon=True)
+            worker.start()
+            theirs.close()
+            ours.send(seed)
+            busy[ours] = worker, seed
+
+        for seed in itertools.islice(seeds, jobs):
+            hire(seed)
+        while busy:
+            for pipe in wait(list(busy)):
+                (worker, seed), following = busy.pop(pipe), next(seeds, None)
+                try:
+                    verdict = pipe.recv()
+                except (EOFError, ConnectionError):
+                    worker.join()
+                    verdict = self._crashed(seed, worker.exitcode)
+                    if following is not None:
+                        hire(following)
+                else:
+                    pipe.send(following)
+                    if following is None:
+                        worker.join()
+                    else:
+                        busy[pipe] = worker, following
+                yield seed, verdict
+
+    def _work(self, pipe: Connection) -> None:
+        while (seed := pipe.recv()) is not None:
+            signal.setitimer(signal.ITIMER_PROF, _HANG_SECONDS)
+            pipe.send(self.try_seed(seed))
+
+    def _crashed(self, seed: int, status: int) -> Verdict:
+        if status > 0:  # The fuzzer itself raised, and the worker has printed where.
+            return Verdict([Finding("process", "crash", f"exit status {status}")])
+        if path := self.path(seed):
+            generate(seed).save(path)
+        return Verdict([Finding("process", "crash", signal.Signals(-status).name)])

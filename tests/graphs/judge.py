@@ -1,0 +1,153 @@
+"""Decides whether each of our routes gives a case's right results."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from tests.graphs import routes
+from tests.graphs.bounds import Bounded
+from tests.graphs.case import Case, meaning
+from tests.graphs.evaluate import evaluate
+
+# Every output of every run, or what was raised.
+Outcome = list[np.ndarray] | Exception
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """`kind` is `error`, `shape`, `value` or `crash`. On the route `stock`, the rules are at fault."""
+
+    route: str
+    kind: str
+    detail: str = dataclasses.field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.route}: {self.kind}: {self.detail}"
+
+
+@dataclasses.dataclass
+class Verdict:
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    tally: Counter = dataclasses.field(default_factory=Counter)
+
+
+def judge(
+    case: Case, turn: int, our_routes: Callable = routes.our_routes, only: str | None = None
+) -> Verdict:
+    """Stock with its optimizations off must meet the same bounds, so a route that passes equals it."""
+    verdict, model = Verdict(), case.model.SerializeToString()
+    names = [info.name for info in case.model.graph.output]
+    runs = [evaluate(case.model, feed) for feed in case.feeds]
+    expected = [values[name] for values in runs for name in names]
+    compare = functools.partial(_compare, names * len(runs), expected)
+
+    departures: Outcome | None = None
+    if _stock_has_the_ops(case):
+        plain = _run(lambda: routes.stock(model, optimizes=False), case)
+        if isinstance(plain, Exception):
+            verdict.tally["refused by stock"] += 1
+            return verdict
+        if fault := compare(plain):
+            if fault[0] != "value" or not _stock_may_depart(case):
+                return Verdict([Finding("stock", *fault)])
+            departures = plain
+    verdict.tally[
+        "judged by the reference" if departures or not _stock_has_the_ops(case) else "judged by stock"
+    ] += 1
+    verdict.tally["elements"] += sum(x.value.size for x in expected)
+    verdict.tally["elements unbounded"] += sum(int(np.isinf(x.finite().error).sum()) for x in expected)
+
+    tuned_stock = functools.cache(lambda: _run(lambda: routes.stock(model), case))
+    for route, start in our_routes(model, turn, verdict.tally).items():
+        if only not in (None, route) or not (fault := compare(outcome := _run(start, case), departures)):
+            continue
+        if _stock_has_the_ops(case) and _fails_alike(outcome, tuned_stock(), expected):
+            verdict.tally["wrong in the runtime's own optimizer"] = 1
+        else:
+            verdict.findings.append(Finding(route, *fault))
+    return verdict
+
+
+def _run(start: routes.Route, case: Case) -> Outcome:
+    try:
+        session = start()
+        return [output for feed in case.feeds for output in session.run(None, feed)]
+    except Exception as error:
+        return error
+
+
+def _stock_has_the_ops(case: Case) -> bool:
+    opset = next(entry.version for entry in case.model.opset_import if entry.domain == "")
+    return all(
+        node.domain in ("", "local")
+        and (
+            node.op_type != "DeformConv"
+            or (
+                routes.HAS_DEFORM_CONV
+                and opset >= 19
+                and any(a.name == "offset_group" for a in node.attribute)
+            )
+        )
+        for node in case.nodes()
+    )
+
+
+def _stock_may_depart(case: Case) -> bool:
+    """Its deformable layers differ from the reference on what is not finite, and in float16 positions."""
+    is_deformable = any(node and node.op_type == "DeformConv" for node in map(meaning, case.nodes()))
+    inputs = [x for feed in case.feeds for x in feed.values() if x.dtype.kind == "f"]
+    return is_deformable and any(x.dtype == np.float16 or not np.isfinite(x).all() for x in inputs)
+
+
+def _compare(
+    names: list[str], expected: list[Bounded], outcome: Outcome, departures: Outcome | None = None
+) -> tuple[str, str] | None:
+    """Returns the first fault's kind and detail. A layer that stays standard keeps stock's `departures`."""
+    if isinstance(outcome, Exception):
+        return "error", f"{type(outcome).__name__}: {str(outcome)[:400]}"
+    if len(outcome) != len(expected):
+        return "shape", f"{len(outcome)} outputs, not {len(expected)}"
+    for index, (name, right, result) in enumerate(zip(names, expected, outcome, strict=True)):
+        if (result.shape, result.dtype) != (right.shape, right.dtype):
+            return (
+                "shape",
+                f"{name} is {result.dtype}{list(result.shape)}, not {right.dtype}{list(right.shape)}",
+            )
+        wrong = ~right.admits(result)
+        if departures:
+            wrong &= ~_agree(result, departures[index], 2 * right.error)
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            return "value", (
+                f"{name}{list(at)} is {result[at]:.9g}, not {right.value[at]:.9g} within {right.error[at]:.2g}; "
+                f"{wrong.sum()} of {wrong.size} elements are wrong"
+            )
+    return None
+
+
+def _agree(a: np.ndarray, b: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return (np.abs(a.astype(np.float64) - b) <= allowed) | ~(np.isfinite(a) | np.isfinite(b))
+
+
+def _fails_alike(ours: Outcome, theirs: Outcome, expected: list[Bounded]) -> bool:
+    """Tells whether the runtime's optimizer makes each of our mistakes on the original graph too."""
+    if isinstance(ours, Exception) or isinstance(theirs, Exception):
+        return type(ours) is type(theirs)
+    if len(ours) != len(theirs):
+        return False
+    for result, other, right in zip(ours, theirs, expected, strict=True):
+        fits = result.shape == right.shape
+        if result.dtype != right.dtype or (not fits and result.shape != other.shape):
+            return False
+        if fits and (wrong := ~right.admits(result)).any():
+            if other.shape != right.shape or right.admits(other).all():
+                return False
+            # The bounds are those of the right values, and say little about the rounding of wrong ones.
+            allowed = 2 * right.error + np.sqrt(np.finfo(right.dtype).eps) * np.abs(other)
+            if not _agree(result, other, allowed)[wrong].all():
+                return False
+    return True

@@ -1,0 +1,32 @@
+"""The table of patterns, with how often each is drawn.
+
+A pattern takes the builder and an image `[N, C, spatial...]`, adds nodes, and returns another image.
+It draws its near misses too. Where it does not fit the image, it or a node's rule raises ValueError.
+"""
+
+from tests.graphs.patterns import blur, control, dense, deformable, ordinary, roi
+
+PATTERNS = {
+    blur.blur: 12,
+    blur.channels_last_blur: 3,
+    blur.blur_padded_by_size: 1.5,
+    dense.conv_blur: 4,
+    dense.residual_block: 3,
+    dense.causal_conv: 1,
+    dense.masked_conv: 2,
+    dense.partial_conv: 1,
+    deformable.standard: 9,
+    deformable.gather_form: 2,
+    deformable.mmcv: 1.5,
+    deformable.dcnv3: 1,
+    roi.roi_pool: 0.7,
+    roi.position_sensitive_pool: 0.3,
+    ordinary.pointwise: 2,
+    ordinary.join: 3,
+    ordinary.strided: 1.5,
+    ordinary.gate: 1,
+    ordinary.by_shape: 2,
+    control.branch: 3,
+    control.loop: 1.5,
+    control.function: 1.5,
+}

@@ -1,0 +1,57 @@
+"""The ways to run a model: stock's, and each of ours."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+
+import onnxruntime
+
+import onnxshift
+
+_VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+HAS_DEFORM_CONV = _VERSION >= (1, 25)
+NEWEST_OPSET = 23 if _VERSION >= (1, 23) else 21
+
+Route = Callable[[], onnxruntime.InferenceSession]
+
+
+def stock(model: bytes, optimizes: bool = True) -> onnxruntime.InferenceSession:
+    options = _options()
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return _start(onnxruntime.InferenceSession, model, options)
+
+
+def our_routes(model: bytes, turn: int, tally: Counter) -> dict[str, Route]:
+    """Each runs with the runtime's default optimizations. `lower` writes DeformConv on odd turns."""
+
+    @functools.cache
+    def optimized() -> bytes:
+        return onnxshift.optimize(model).SerializeToString()
+
+    def session() -> onnxruntime.InferenceSession:
+        started = _start(onnxshift.InferenceSession, model, _options())
+        if report := getattr(started, "report", None):
+            tally.update(f"fused {fusion.op_type}" for fusion in report.fused)
+            tally["declined"] += len(report.declined)
+        return started
+
+    return {
+        "session": session,
+        "optimize, with the library": lambda: _start(
+            onnxruntime.InferenceSession, optimized(), onnxshift.register(_options())
+        ),
+        "optimize, without the library": lambda: stock(optimized()),
+        "lower": lambda: stock(onnxshift.lower(model, HAS_DEFORM_CONV and turn % 2 == 1).SerializeToString()),
+    }
+
+
+def _options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return options
+
+
+def _start(kind: type, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    return kind(model, options, ["CPUExecutionProvider"], enable_fallback=0)

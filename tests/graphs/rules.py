@@ -1,0 +1,143 @@
+"""What each op that a pattern may write means, with bounds. An impossible shape raises ValueError."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from onnxshift import reference
+from tests.graphs import bounds, sampling, windows
+from tests.graphs.bounds import ROUNDING, Bounded, exact, monotone
+
+# The runtime's sigmoid, tanh and exponential are rational or polynomial approximations.
+_APPROXIMATION = 8 * ROUNDING
+
+
+def _ints(given: Bounded | list[int]) -> list[int]:
+    """Reads what is an attribute in one opset and an input in the next."""
+    return given.value.tolist() if isinstance(given, Bounded) else given
+
+
+def _pad(x, pads, fill=None, axes=None, *, mode="constant"):
+    sides = np.zeros((2, len(x.shape)), int)
+    sides[:, _ints(axes) if axes else slice(None)] = pads.value.reshape(2, -1)
+    sides = sides.ravel().tolist()
+    value = windows.pad(x.value, sides, mode, fill.value.item() if fill else 0)
+    return Bounded(value, windows.pad(x.error, sides, mode, fill.error.item() if fill else 0), x.dtype)
+
+
+def _slice(x, starts, ends, axes, steps=None):
+    index = [slice(None)] * len(x.shape)
+    for at, axis in enumerate(_ints(axes)):
+        index[axis] = slice(starts.value[at], ends.value[at], steps and steps.value[at])
+    return x.moved(lambda part: part[tuple(index)])
+
+
+def _split(x, split, *, axis):
+    ends = np.cumsum(_ints(split))
+    ranges = [range(end - size, end) for end, size in zip(ends, _ints(split), strict=True)]
+    return [x.moved(functools.partial(np.take, indices=taken, axis=axis)) for taken in ranges]
+
+
+def _concat(*parts, axis):
+    value, error = (np.concatenate([getattr(x, name) for x in parts], axis) for name in ("value", "error"))
+    return Bounded(value, error, parts[0].dtype)
+
+
+def _reshape(x, shape):
+    return x.moved(lambda part: part.reshape([n or x.shape[axis] for axis, n in enumerate(_ints(shape))]))
+
+
+def _batch_norm(x, *parameters, epsilon=1e-5):
+    gamma, beta, mean, variance = (
+        p.moved(lambda a: a.reshape(-1, *[1] * (x.value.ndim - 2))) for p in parameters
+    )
+    scale = bounds.divide(gamma, monotone(np.sqrt, bounds.add(variance, exact(np.float32(epsilon)))))
+    shift = bounds.subtract(beta, bounds.multiply(mean, scale))
+    return bounds.add(bounds.multiply(x, scale), shift)
+
+
+def _clip(x, low=None, high=None):
+    low, high = (limit or exact(x.dtype.type(end)) for limit, end in ((low, -np.inf), (high, np.inf)))
+    for function, limit in ((np.maximum, low), (np.minimum, high)):
+        x = x.finite() if np.isnan(limit.value) else monotone(function, x, limit, stores=0)
+    return x
+
+
+def _leaky_relu(x, *, alpha=0.01):
+    negative = monotone(lambda part: np.minimum(part, 0) * alpha, x, stores=2)
+    return bounds.add(monotone(lambda part: np.maximum(part, 0), x, stores=0), negative)
+
+
+def _softmax(x, *, axis, flattens=False):
+    x, axes = x.finite(), tuple(range(axis % len(x.shape), len(x.shape))) if flattens else axis
+    shifted = x.value - x.value.max(axes, keepdims=True)
+    value = np.exp(shifted) / np.exp(shifted).sum(axes, keepdims=True)
+    spread = np.expm1(2 * x.error.max(axes, keepdims=True))
+    error = (value + _APPROXIMATION) * spread + _APPROXIMATION
+    return bounds.rounded(value, error, value + error, x.dtype, 2, value.size // np.sum(value, axes).size)
+
+
+def _compare(function, a, b):
+    """An error of 1 says that rounding may decide."""
+    a, b = a.finite(), b.finite()
+    slack = a.error + b.error
+    undecided = (slack > 0) & (np.abs(a.value - b.value) <= slack)
+    return Bounded(function(a.value, b.value), undecided.astype(np.float64), np.dtype(bool))
+
+
+def _where(condition, a, b):
+    value, error = np.where(condition.value, a.value, b.value), np.where(condition.value, a.error, b.error)
+    return Bounded(np.where(condition.error, 0, value), np.where(condition.error, np.inf, error), a.dtype)
+
+
+RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
+    "Abs": lambda x: Bounded(np.abs(x.value), x.error, x.dtype),
+    "Add": bounds.add,
+    "BatchNormalization": _batch_norm,
+    "Cast": lambda x, to: bounds.cast(x, helper.tensor_dtype_to_np_dtype(to)),
+    "CastLike": lambda x, like: bounds.cast(x, like.dtype),
+    "Clip": _clip,
+    "Concat": _concat,
+    "Constant": lambda value: exact(numpy_helper.to_array(value)),
+    "Conv": windows.conv,
+    "DeformConv": sampling.deform_conv,
+    "DeformPSRoIPool": functools.partial(sampling.roi_pool, reference.deform_ps_roi_pool),
+    "DeformRoIPool": functools.partial(sampling.roi_pool, reference.deform_roi_pool),
+    "Div": bounds.divide,
+    "Equal": functools.partial(_compare, np.equal),
+    "Gather": lambda x, indices, axis=0: x.moved(lambda part: part.take(indices.value, axis)),
+    "GlobalAveragePool": lambda x: bounds.mean(x, tuple(range(2, len(x.shape)))),
+    "Greater": functools.partial(_compare, np.greater),
+    "Identity": lambda x: x,
+    "LeakyRelu": _leaky_relu,
+    "Max": lambda *parts: monotone(np.maximum, *parts, stores=0),
+    "MaxPool": windows.max_pool,
+    "MMCVDeformConv2d": sampling.mmcv_deform_conv,
+    "MMCVDeformRoIPool": sampling.mmcv_roi_pool,
+    "MMCVModulatedDeformConv2d": lambda x, offset, mask, w, bias=None, **attributes: (
+        sampling.mmcv_deform_conv(x, offset, w, bias, mask, **attributes)
+    ),
+    "Mod": lambda a, b: exact(a.value % b.value),
+    "Mul": bounds.multiply,
+    "Neg": bounds.negate,
+    "Pad": _pad,
+    "ReduceMean": lambda x, axes: bounds.mean(x, tuple(_ints(axes))),
+    "Relu": lambda x: monotone(lambda part: np.maximum(part, 0), x, stores=0),
+    "Reshape": _reshape,
+    "Shape": lambda x, start=0: exact(np.array(x.shape[start:], np.int64)),
+    "Sigmoid": lambda x: monotone(lambda part: 1 / (1 + np.exp(-part)), x, absolute=_APPROXIMATION),
+    "Slice": _slice,
+    "Softmax": _softmax,
+    "Split": _split,
+    "Sqrt": lambda x: monotone(np.sqrt, x, stores=2),
+    "Squeeze": lambda x, axes: x.moved(lambda part: part.squeeze(tuple(_ints(axes)))),
+    "Sub": bounds.subtract,
+    "Tanh": lambda x: monotone(np.tanh, x, absolute=_APPROXIMATION),
+    "Tile": lambda x, repeats: x.moved(lambda part: np.tile(part, repeats.value)),
+    "Transpose": lambda x, perm: x.moved(lambda part: part.transpose(perm)),
+    "TRTDCNv3": sampling.dcnv3,
+    "Unsqueeze": lambda x, axes: x.moved(lambda part: np.expand_dims(part, tuple(_ints(axes)))),
+    "Where": _where,
+}
