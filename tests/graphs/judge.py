@@ -112,19 +112,14 @@ def _compare(
         return "shape", f"{len(outcome)} outputs, not {len(expected)}"
     for index, (name, right, result) in enumerate(zip(names, expected, outcome, strict=True)):
         if (result.shape, result.dtype) != (right.shape, right.dtype):
-            return (
-                "shape",
-                f"{name} is {result.dtype}{list(result.shape)}, not {right.dtype}{list(right.shape)}",
-            )
+            return "shape", f"{name} is {result.dtype}{result.shape}, not {right.dtype}{right.shape}"
         wrong = ~right.admits(result)
         if departures:
             wrong &= ~_agree(result, departures[index], 2 * right.error)
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0].tolist())
-            return "value", (
-                f"{name}{list(at)} is {result[at]:.9g}, not {right.value[at]:.9g} within {right.error[at]:.2g}; "
-                f"{wrong.sum()} of {wrong.size} elements are wrong"
-            )
+            example = f"{result[at]:.9g}, not {right.value[at]:.9g} within {right.error[at]:.2g}"
+            return "value", f"{wrong.sum()} of {wrong.size} elements; {name}{list(at)} is {example}"
     return None
 
 

@@ -16,7 +16,7 @@ _POSITION_ROUNDINGS = 8
 
 def deform_conv(x: Bounded, w, offset, bias=None, mask=None, *, kernel_shape=None, **attributes) -> Bounded:
     batch, channels, *sizes = x.shape
-    filters, depth, *kernel = w.shape
+    _, depth, *kernel = w.shape
     taps = math.prod(kernel)
     fields = attributes.setdefault("offset_group", offset.shape[1] // (taps * len(kernel)))  # Paddle's way.
     x, mask = x.finite(), mask and mask.finite()

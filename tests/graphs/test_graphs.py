@@ -16,6 +16,7 @@ from tests.graphs.campaign import Campaign
 from tests.graphs.case import Case
 from tests.graphs.generate import generate
 from tests.graphs.judge import Finding, judge
+from tests.graphs.routes import stock
 from tests.graphs.rules import RULES
 
 QUICK_SEEDS = range(220)
@@ -59,7 +60,7 @@ def blur_case() -> Case:
 def changing(change):
     """A stand-in for a session, which applies `change` to stock's output."""
 
-    def start(model, optimizes=True, stock=routes.stock):
+    def start(model, optimizes=True):
         session = stock(model, optimizes)
         return SimpleNamespace(
             run=lambda *given: [change(y) if optimizes else y for y in session.run(*given)]
@@ -138,7 +139,7 @@ def reflects_as_edge(model: bytes):
     for attribute in (attribute for node in case.nodes() for attribute in node.attribute):
         if attribute.s == b"reflect":
             attribute.s = b"edge"
-    return routes.stock(case.model.SerializeToString(), optimizes=False)
+    return stock(case.model.SerializeToString(), optimizes=False)
 
 
 def test_a_planted_fault_is_shrunk_to_a_file_that_shows_it(tmp_path):

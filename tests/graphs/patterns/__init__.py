@@ -4,7 +4,7 @@ A pattern takes the builder and an image `[N, C, spatial...]`, adds nodes, and r
 It draws its near misses too. Where it does not fit the image, it or a node's rule raises ValueError.
 """
 
-from tests.graphs.patterns import blur, control, dense, deformable, ordinary, roi
+from tests.graphs.patterns import blur, control, deformable, dense, ordinary, roi
 
 PATTERNS = {
     blur.blur: 12,

@@ -13,7 +13,7 @@ _DEEPEST = 3
 
 def branch(g: Builder, x: str) -> str:
     require(len(g.scopes) < _DEEPEST)
-    if g.chance(0.5):
+    if g.chance(0.4):
         condition = g.input(lambda _: np.array(g.chance(0.7)), [(), ()])
     elif g.chance(0.8):
         size = g.op("Gather", g.op("Shape", x), 2)
@@ -80,6 +80,8 @@ def function(g: Builder, x: str) -> str:
 def _body(g: Builder, x: str, steps: int) -> str:
     """Returns an image with the channels of `x`, which the current scope computes."""
     y = g.grow(x, steps)
+    if steps and len(g.scopes) < _DEEPEST and g.chance(0.25):
+        y = g.pick(branch, branch, loop)(g, y)
     if g.channels(y) != g.channels(x):
         return conv(g, y, g.channels(x), [1] * g.rank)
     return g.op(g.pick("Abs", "Identity"), y) if y == x else y

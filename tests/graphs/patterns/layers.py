@@ -24,11 +24,11 @@ def to_first(g: Builder, x: str) -> str:
 def window_padding(g: Builder, kernel: Sequence[int]) -> dict[str, Any]:
     """The attributes with which a Conv or MaxPool pads."""
     pads = [(size - 1) // 2 for size in kernel] + [size // 2 for size in kernel]
-    if g.chance(0.7):
+    if g.chance(0.6):
         if g.chance(0.2):
             pads = [g.random.randrange(size) for size in [*kernel, *kernel]]
         return {"pads": pads, "auto_pad": g.pick(None, None, None, "NOTSET", "")}
-    return {"auto_pad": g.pick("SAME_UPPER", "SAME_UPPER", "SAME_LOWER", "VALID", "", None)}
+    return {"auto_pad": g.pick("SAME_UPPER", "SAME_UPPER", "SAME_LOWER", "VALID", "", "", None)}
 
 
 def conv(g: Builder, x: str, filters: int, kernel: Sequence[int], scale: float = 1, **attributes: Any) -> str:
