@@ -10,8 +10,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from tests.graphs import routes
+from tests.graphs.case import Case
 from tests.graphs.generate import generate
-from tests.graphs.judge import Finding, Verdict, judge
+from tests.graphs.judge import Finding, Verdict, judge, stock_has_the_ops
 from tests.graphs.shrink import shrink
 
 # A worker that spends this much processor time on one seed is ended, and reported like a crash.
@@ -33,13 +34,25 @@ class Campaign:
         case = generate(seed)
         verdict = judge(case, seed, self.our_routes)
         verdict.tally["microseconds"] = round((time.process_time() - start) * 1e6)
-        if verdict.findings and (path := self.path(seed)):
-            first = verdict.findings[0]
-            case = shrink(
-                case, lambda smaller: first in judge(smaller, seed, self.our_routes, first.route).findings
-            )
-            case.save(path)
+        if verdict.findings and (self.keep or not stock_has_the_ops(case)):
+            self._narrow(seed, case, verdict)
+        verdict.tally["wrong in the runtime's own optimizer"] = int(bool(verdict.excused))
         return verdict
+
+    def _narrow(self, seed: int, case: Case, verdict: Verdict) -> None:
+        """Where stock lacks an op, only a smaller graph without it can show that the runtime is at fault."""
+        first, may_excuse = verdict.findings[0], not stock_has_the_ops(case)
+
+        def fails(smaller: Case) -> bool:
+            again = judge(smaller, seed, self.our_routes, first.route)
+            return first in again.findings or (may_excuse and first in again.excused)
+
+        case = shrink(case, fails)
+        excused = judge(case, seed, self.our_routes).excused if may_excuse else []
+        if first in excused:
+            verdict.excused, verdict.findings = verdict.findings, []
+        elif path := self.path(seed):
+            case.save(path)
 
     def run(self, seeds: Iterable[int], jobs: int) -> Iterator[tuple[int, Verdict]]:
         context, seeds = multiprocessing.get_context("spawn"), iter(seeds)

@@ -30,7 +30,10 @@ class Finding:
 
 @dataclasses.dataclass
 class Verdict:
+    """`excused` holds the faults that the runtime's optimizer makes on the original graph too."""
+
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    excused: list[Finding] = dataclasses.field(default_factory=list)
     tally: Counter = dataclasses.field(default_factory=Counter)
 
 
@@ -45,7 +48,7 @@ def judge(
     compare = functools.partial(_compare, names * len(runs), expected)
 
     departures: Outcome | None = None
-    if _stock_has_the_ops(case):
+    if stock_has_the_ops(case):
         plain = _run(lambda: routes.stock(model, optimizes=False), case)
         if isinstance(plain, Exception):
             verdict.tally["refused by stock"] += 1
@@ -55,17 +58,17 @@ def judge(
                 return Verdict([Finding("stock", *fault)])
             departures = plain
     verdict.tally[
-        "judged by the reference" if departures or not _stock_has_the_ops(case) else "judged by stock"
+        "judged by the reference" if departures or not stock_has_the_ops(case) else "judged by stock"
     ] += 1
     verdict.tally["elements"] += sum(x.value.size for x in expected)
     verdict.tally["elements unbounded"] += sum(int(np.isinf(x.finite().error).sum()) for x in expected)
 
-    tuned_stock = functools.cache(lambda: _run(lambda: routes.stock(model), case))
+    optimized_stock = functools.cache(lambda: _run(lambda: routes.stock(model), case))
     for route, start in our_routes(model, turn, verdict.tally).items():
         if only not in (None, route) or not (fault := compare(outcome := _run(start, case), departures)):
             continue
-        if _stock_has_the_ops(case) and _fails_alike(outcome, tuned_stock(), expected):
-            verdict.tally["wrong in the runtime's own optimizer"] = 1
+        if stock_has_the_ops(case) and _fails_alike(outcome, optimized_stock(), expected):
+            verdict.excused.append(Finding(route, *fault))
         else:
             verdict.findings.append(Finding(route, *fault))
     return verdict
@@ -79,7 +82,7 @@ def _run(start: routes.Route, case: Case) -> Outcome:
         return error
 
 
-def _stock_has_the_ops(case: Case) -> bool:
+def stock_has_the_ops(case: Case) -> bool:
     opset = next(entry.version for entry in case.model.opset_import if entry.domain == "")
     return all(
         node.domain in ("", "local")

@@ -97,7 +97,7 @@ def test_the_judge_allows_rounding_and_no_more(change, kind):
 def test_the_runtimes_own_mistake_is_counted_and_ours_beside_it_is_found(monkeypatch):
     monkeypatch.setattr(routes, "stock", changing(plus(2, 1)))
     alike = judge(blur_case(), 0, only_route(changing(plus(2, 1))))
-    assert not alike.findings and alike.tally["wrong in the runtime's own optimizer"] == 1
+    assert not alike.findings and alike.excused == [Finding("planted", "value")]
     for other in (plus(2, 2), plus(3, 1)):
         assert judge(blur_case(), 0, only_route(changing(other))).findings
 
