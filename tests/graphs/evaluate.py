@@ -9,14 +9,17 @@ from onnx import helper, numpy_helper
 from tests.graphs.bounds import Bounded, exact
 from tests.graphs.case import Feed, meaning
 from tests.graphs.rules import RULES
+from tests.graphs.sampling import with_leak
 
 Values = dict[str, Bounded]
 
+_DEFORM_CONVS = ("DeformConv", "MMCVDeformConv2d", "MMCVModulatedDeformConv2d", "TRTDCNv3")
 
-def evaluate(model: onnx.ModelProto, feed: Feed) -> Values:
-    """Returns every tensor of the main graph."""
+
+def evaluate(model: onnx.ModelProto, feed: Feed, leaks: bool = False) -> Values:
+    """Returns every tensor of the main graph. With `leaks`, deformable layers are the runtime's own."""
     opset = next(entry.version for entry in model.opset_import if entry.domain == "")
-    evaluator = Evaluator(opset, {function.name: function for function in model.functions})
+    evaluator = Evaluator(opset, {function.name: function for function in model.functions}, leaks)
     return evaluator.graph(model.graph, {}, {name: exact(array) for name, array in feed.items()})
 
 
@@ -24,6 +27,7 @@ def evaluate(model: onnx.ModelProto, feed: Feed) -> Values:
 class Evaluator:
     opset: int
     functions: dict[str, onnx.FunctionProto]
+    leaks: bool = False
 
     def graph(self, graph: onnx.GraphProto, outer: Values, inputs: Values) -> Values:
         values = outer | {tensor.name: exact(numpy_helper.to_array(tensor)) for tensor in graph.initializer}
@@ -56,6 +60,8 @@ class Evaluator:
         else:
             with np.errstate(all="ignore"):
                 result = RULES[node.op_type](*inputs, **attributes)
+            if self.leaks and node.op_type in _DEFORM_CONVS:
+                result = with_leak(inputs[0], result, channels_last=node.op_type == "TRTDCNv3")
             outputs = result if isinstance(result, list) else [result]
         if not all(output.value.size for output in outputs):
             raise ValueError("the result is empty")

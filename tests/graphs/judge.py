@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -15,10 +16,12 @@ from tests.graphs.evaluate import evaluate
 # Every output of every run, or what was raised.
 Outcome = list[np.ndarray] | Exception
 
+_PERMUTED_PADS = re.compile(r"Gather node. Name:'\w*Gather(_token_\d+)?' .* out of data bounds")
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`kind` is `error`, `shape`, `value` or `crash`. On the route `stock`, the rules are at fault."""
+    """`kind` is `shape`, `value`, `crash` or an exception's type. On the route `stock`, a rule is wrong."""
 
     route: str
     kind: str
@@ -43,34 +46,39 @@ def judge(
     """Stock with its optimizations off must meet the same bounds, so a route that passes equals it."""
     verdict, model = Verdict(), case.model.SerializeToString()
     names = [info.name for info in case.model.graph.output]
-    runs = [evaluate(case.model, feed) for feed in case.feeds]
-    expected = [values[name] for values in runs for name in names]
-    compare = functools.partial(_compare, names * len(runs), expected)
 
-    departures: Outcome | None = None
-    if stock_has_the_ops(case):
+    @functools.cache
+    def expected(leaks: bool) -> list[Bounded]:
+        runs = [evaluate(case.model, feed, leaks) for feed in case.feeds]
+        return [values[name] for values in runs for name in names]
+
+    def compare(route: str, outcome: Outcome, departures: Outcome | None = None) -> Finding | None:
+        labels = names * len(case.feeds)
+        fault = _compare(labels, expected(False), outcome, departures)
+        if fault and route in routes.BUILT_IN_DEFORM_CONV:
+            fault = _compare(labels, expected(True), outcome, departures)
+        return fault and Finding(route, *fault)
+
+    has_stock, departures = stock_has_the_ops(case), None
+    if has_stock:
         plain = _run(lambda: routes.stock(model, optimizes=False), case)
         if isinstance(plain, Exception):
-            verdict.tally["refused by stock"] += 1
-            return verdict
-        if fault := compare(plain):
-            if fault[0] != "value" or not _stock_may_depart(case):
-                return Verdict([Finding("stock", *fault)])
+            return Verdict(tally=Counter(["refused by stock"]))
+        if finding := compare("stock", plain):
+            if finding.kind != "value" or not _has_gather_form(case):
+                return Verdict([finding])
             departures = plain
-    verdict.tally[
-        "judged by the reference" if departures or not stock_has_the_ops(case) else "judged by stock"
-    ] += 1
-    verdict.tally["elements"] += sum(x.value.size for x in expected)
-    verdict.tally["elements unbounded"] += sum(int(np.isinf(x.finite().error).sum()) for x in expected)
+    verdict.tally["judged by stock" if has_stock and not departures else "judged by the reference"] = 1
+    verdict.tally["elements"] = sum(x.value.size for x in expected(False))
+    verdict.tally["elements unbounded"] = sum(int(np.isinf(x.finite().error).sum()) for x in expected(False))
 
     optimized_stock = functools.cache(lambda: _run(lambda: routes.stock(model), case))
     for route, start in our_routes(model, turn, verdict.tally).items():
-        if only not in (None, route) or not (fault := compare(outcome := _run(start, case), departures)):
-            continue
-        if stock_has_the_ops(case) and _fails_alike(outcome, optimized_stock(), expected):
-            verdict.excused.append(Finding(route, *fault))
-        else:
-            verdict.findings.append(Finding(route, *fault))
+        if only in (None, route) and (finding := compare(route, outcome := _run(start, case), departures)):
+            is_the_runtimes = _is_transposed_pad(case, outcome) or (
+                has_stock and _fails_alike(outcome, optimized_stock(), expected(True))
+            )
+            (verdict.excused if is_the_runtimes else verdict.findings).append(finding)
     return verdict
 
 
@@ -98,11 +106,15 @@ def stock_has_the_ops(case: Case) -> bool:
     )
 
 
-def _stock_may_depart(case: Case) -> bool:
-    """Its deformable layers differ from the reference on what is not finite, and in float16 positions."""
-    is_deformable = any(node and node.op_type == "DeformConv" for node in map(meaning, case.nodes()))
-    inputs = [x for feed in case.feeds for x in feed.values() if x.dtype.kind == "f"]
-    return is_deformable and any(x.dtype == np.float16 or not np.isfinite(x).all() for x in inputs)
+def _has_gather_form(case: Case) -> bool:
+    """It differs from the reference on what is not finite, and in float16 positions."""
+    return any(meaning(node) is None for node in case.nodes())
+
+
+def _is_transposed_pad(case: Case, outcome: Outcome) -> bool:
+    """The runtime fails where it moves a Transpose past a Pad with `axes`. Any edit can make it do that."""
+    has_axes = any(node.op_type == "Pad" and len(node.input) == 4 for node in case.nodes())
+    return has_axes and isinstance(outcome, Exception) and bool(_PERMUTED_PADS.search(str(outcome)))
 
 
 def _compare(
@@ -110,7 +122,7 @@ def _compare(
 ) -> tuple[str, str] | None:
     """Returns the first fault's kind and detail. A layer that stays standard keeps stock's `departures`."""
     if isinstance(outcome, Exception):
-        return "error", f"{type(outcome).__name__}: {str(outcome)[:400]}"
+        return type(outcome).__name__, str(outcome)[:400]
     if len(outcome) != len(expected):
         return "shape", f"{len(outcome)} outputs, not {len(expected)}"
     for index, (name, right, result) in enumerate(zip(names, expected, outcome, strict=True)):

@@ -11,6 +11,8 @@ import onnxshift
 _VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 HAS_DEFORM_CONV = _VERSION >= (1, 25)
 NEWEST_OPSET = 23 if _VERSION >= (1, 23) else 21
+# These may run the runtime's own DeformConv.
+BUILT_IN_DEFORM_CONV = ("stock", "optimize, without the library", "lower")
 
 Route = Callable[[], onnxruntime.InferenceSession]
 
@@ -31,18 +33,20 @@ def our_routes(model: bytes, turn: int, tally: Counter) -> dict[str, Route]:
 
     def session() -> onnxruntime.InferenceSession:
         started = _start(onnxshift.InferenceSession, model, _options())
-        if report := getattr(started, "report", None):
-            tally.update(f"fused {fusion.op_type}" for fusion in report.fused)
-            tally["declined"] += len(report.declined)
+        tally.update(f"fused {fusion.op_type}" for fusion in started.report.fused)
+        tally.update({"declined": len(started.report.declined), "tuned": int(started.report.tuned)})
         return started
 
+    deform_conv = HAS_DEFORM_CONV and turn % 2 == 1
     return {
         "session": session,
         "optimize, with the library": lambda: _start(
             onnxruntime.InferenceSession, optimized(), onnxshift.register(_options())
         ),
         "optimize, without the library": lambda: stock(optimized()),
-        "lower": lambda: stock(onnxshift.lower(model, HAS_DEFORM_CONV and turn % 2 == 1).SerializeToString()),
+        "lower" if deform_conv else "lower, without DeformConv": lambda: stock(
+            onnxshift.lower(model, deform_conv).SerializeToString()
+        ),
     }
 
 

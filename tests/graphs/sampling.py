@@ -106,6 +106,13 @@ def dcnv3(x, offset, mask, *, group, group_channels, offset_scale, remove_center
     return y.moved(lambda part: np.moveaxis(part, 1, -1))
 
 
+def with_leak(x: Bounded, y: Bounded, channels_last: bool) -> Bounded:
+    """The runtime's DeformConv reads the first pixel for a corner outside, and multiplies it by zero."""
+    error = np.moveaxis(x.finite().error, -1, 1) if channels_last else x.finite().error
+    is_spoiled = np.isinf(error[:, :, 0, 0]).any(axis=1).reshape(-1, 1, 1, 1)
+    return Bounded(y.value, np.where(is_spoiled, np.inf, y.error), y.dtype, y.terms)
+
+
 def roi_pool(function: Callable, x: Bounded, rois: Bounded, offset: Bounded | None = None, **attributes):
     """Positions are specified to the bit in float32, so the boxes and offsets must be exact."""
     x = x.finite()

@@ -11,6 +11,9 @@ from onnx import helper
 from tests.graphs.case import Case, meaning, subgraphs, walk
 from tests.graphs.evaluate import evaluate
 
+# The first input of the others has another type than the output.
+_NOT_SKIPPED = ("Identity", "Cast", "CastLike", "Equal", "Greater", "If", "Shape", "Where")
+
 
 def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
     """Each edit is tried from where the last one succeeded, until a whole round gains nothing."""
@@ -108,7 +111,7 @@ def _take_a_branch(case: Case) -> Iterator[Case]:
 def _skip_a_node(case: Case) -> Iterator[Case]:
     """Replaces a node, at any depth, by a copy of its image."""
     for index, node in enumerate(map(meaning, case.nodes())):
-        if node and node.input and len(node.output) == 1 and node.op_type not in ("If", "Identity"):
+        if node and node.input and len(node.output) == 1 and node.op_type not in _NOT_SKIPPED:
             edited = Case(copy.deepcopy(case.model), case.feeds)
             source = node.input[2 if node.op_type == "Loop" else 0]
             edited.nodes()[index].CopyFrom(helper.make_node("Identity", [source], node.output))

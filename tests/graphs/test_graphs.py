@@ -86,7 +86,7 @@ def plus(index, amount):
         pytest.param(plus(3, np.nan), "value", id="NaN"),
         pytest.param(lambda y: y[..., 1:], "shape", id="shape"),
         pytest.param(lambda y: y.astype(np.float64), "shape", id="type"),
-        pytest.param(lambda y: y.reshape(5), "error", id="exception"),
+        pytest.param(lambda y: y.reshape(5), "ValueError", id="exception"),
     ],
 )
 def test_the_judge_allows_rounding_and_no_more(change, kind):
