@@ -10,7 +10,7 @@ PATTERNS = {
     blur.blur: 12,
     blur.channels_last_blur: 3,
     blur.blur_padded_by_size: 1.5,
-    dense.conv_blur: 4,
+    dense.conv_blur: 8,
     dense.residual_block: 3,
     dense.causal_conv: 1,
     dense.masked_conv: 2,

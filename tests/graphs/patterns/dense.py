@@ -65,7 +65,7 @@ def _widened(g: Builder, x: str) -> str:
     require(g.rank == 2)
     if g.channels(x) >= 16:
         return x
-    require(g.chance(0.25))
+    require(g.chance(0.4))
     return conv(g, x, 16, [1, 1])
 
 
