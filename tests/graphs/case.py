@@ -54,6 +54,10 @@ class Case:
         return Case(self.model, [{name: x for name, x in f.items() if name in needed} for f in self.feeds])
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    return next(entry.version for entry in model.opset_import if entry.domain == "")
+
+
 def mark_spelling(nodes: Sequence[onnx.NodeProto], op: onnx.NodeProto) -> None:
     """Has the judge read `op` in place of `nodes`, whose Floor and Gather no bound could follow."""
     for node in nodes:

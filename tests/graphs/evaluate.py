@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tests.graphs.bounds import Bounded, exact
-from tests.graphs.case import Feed, meaning
+from tests.graphs.case import Feed, meaning, opset_of
 from tests.graphs.rules import RULES
 from tests.graphs.sampling import with_leak
 
@@ -18,8 +18,7 @@ _DEFORM_CONVS = ("DeformConv", "MMCVDeformConv2d", "MMCVModulatedDeformConv2d", 
 
 def evaluate(model: onnx.ModelProto, feed: Feed, leaks: bool = False) -> Values:
     """Returns every tensor of the main graph. With `leaks`, deformable layers are the runtime's own."""
-    opset = next(entry.version for entry in model.opset_import if entry.domain == "")
-    evaluator = Evaluator(opset, {function.name: function for function in model.functions}, leaks)
+    evaluator = Evaluator(opset_of(model), {function.name: function for function in model.functions}, leaks)
     return evaluator.graph(model.graph, {}, {name: exact(array) for name, array in feed.items()})
 
 

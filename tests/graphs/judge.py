@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.graphs import routes
 from tests.graphs.bounds import Bounded
-from tests.graphs.case import Case, meaning
+from tests.graphs.case import Case, meaning, opset_of
 from tests.graphs.evaluate import evaluate
 
 # Every output of every run, or what was raised.
@@ -73,7 +73,7 @@ def judge(
     verdict.tally["elements unbounded"] = sum(int(np.isinf(x.finite().error).sum()) for x in expected(False))
 
     optimized_stock = functools.cache(lambda: _run(lambda: routes.stock(model), case))
-    for route, start in our_routes(model, turn, verdict.tally).items():
+    for route, start in our_routes(case, turn, verdict.tally).items():
         if only in (None, route) and (finding := compare(route, outcome := _run(start, case), departures)):
             is_the_runtimes = _is_transposed_pad(case, outcome) or (
                 has_stock and _fails_alike(outcome, optimized_stock(), expected(True))
@@ -91,14 +91,13 @@ def _run(start: routes.Route, case: Case) -> Outcome:
 
 
 def stock_has_the_ops(case: Case) -> bool:
-    opset = next(entry.version for entry in case.model.opset_import if entry.domain == "")
     return all(
         node.domain in ("", "local")
         and (
             node.op_type != "DeformConv"
             or (
                 routes.HAS_DEFORM_CONV
-                and opset >= 19
+                and opset_of(case.model) >= 19
                 and any(a.name == "offset_group" for a in node.attribute)
             )
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import onnxruntime
 
 import onnxshift
+from tests.graphs.case import Case, opset_of
 
 _VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 HAS_DEFORM_CONV = _VERSION >= (1, 25)
@@ -24,8 +25,9 @@ def stock(model: bytes, optimizes: bool = True) -> onnxruntime.InferenceSession:
     return _start(onnxruntime.InferenceSession, model, options)
 
 
-def our_routes(model: bytes, turn: int, tally: Counter) -> dict[str, Route]:
+def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
     """Each runs with the runtime's default optimizations. `lower` writes DeformConv on odd turns."""
+    model = case.model.SerializeToString()
 
     @functools.cache
     def optimized() -> bytes:
@@ -38,7 +40,7 @@ def our_routes(model: bytes, turn: int, tally: Counter) -> dict[str, Route]:
         return started
 
     deform_conv = HAS_DEFORM_CONV and turn % 2 == 1
-    return {
+    routes = {
         "session": session,
         "optimize, with the library": lambda: _start(
             onnxruntime.InferenceSession, optimized(), onnxshift.register(_options())
@@ -48,6 +50,11 @@ def our_routes(model: bytes, turn: int, tally: Counter) -> dict[str, Route]:
             onnxshift.lower(model, deform_conv).SerializeToString()
         ),
     }
+    # Where the original needs the runtime's DeformConv, the function body may too.
+    needs_built_in = opset_of(case.model) >= 19 and any(node.op_type == "DeformConv" for node in case.nodes())
+    if needs_built_in and not HAS_DEFORM_CONV:
+        del routes["optimize, without the library"]
+    return routes
 
 
 def _options() -> onnxruntime.SessionOptions:

@@ -72,11 +72,11 @@ def _leaky_relu(x, *, alpha=0.01):
 
 def _softmax(x, *, axis, flattens=False):
     x, axes = x.finite(), tuple(range(axis % len(x.shape), len(x.shape))) if flattens else axis
-    shifted = x.value - x.value.max(axes, keepdims=True)
-    value = np.exp(shifted) / np.exp(shifted).sum(axes, keepdims=True)
-    spread = np.expm1(2 * x.error.max(axes, keepdims=True))
+    shifted = bounds.subtract(x, exact(x.value.max(axes, keepdims=True)))
+    value = np.exp(shifted.value) / np.exp(shifted.value).sum(axes, keepdims=True)
+    spread = np.expm1(2 * shifted.error.max(axes, keepdims=True))
     error = (value + _APPROXIMATION) * spread + _APPROXIMATION
-    return bounds.rounded(value, error, value + error, x.dtype, 2, value.size // np.sum(value, axes).size)
+    return bounds.rounded(value, error, value + error, x.dtype, 4, value.size // np.sum(value, axes).size)
 
 
 def _compare(function, a, b):

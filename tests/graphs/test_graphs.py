@@ -70,7 +70,7 @@ def changing(change):
 
 
 def only_route(start):
-    return lambda model, turn, tally: {"planted": lambda: start(model)}
+    return lambda case, turn, tally: {"planted": lambda: start(case.model.SerializeToString())}
 
 
 def plus(index, amount):
@@ -153,7 +153,7 @@ def test_a_planted_fault_is_shrunk_to_a_file_that_shows_it(tmp_path):
     assert len(small.nodes()) <= 5 and "Pad" in [node.op_type for node in small.nodes()]
 
 
-def dies_on_turn_two(model, turn, tally):
+def dies_on_turn_two(case, turn, tally):
     if turn == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     return {}
