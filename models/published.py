@@ -55,7 +55,9 @@ def swin_with_pyramids(size: int = 320) -> onnx.ModelProto:
             y = None
             for level, feature in reversed(list(enumerate(self.swin(image)))):
                 side = size >> (level + 2)  # The exporter needs to see sizes, which Swin's graph hides.
-                x = self.entries[level](feature.reshape(1, side, side, 96 << level).permute(0, 3, 1, 2)).relu()
+                x = self.entries[level](
+                    feature.reshape(1, side, side, 96 << level).permute(0, 3, 1, 2)
+                ).relu()
                 x = self.exits[level](torch.cat([branch(x) for branch in self.pyramids[level]], 1))
                 y = x if y is None else x + nn.functional.interpolate(y, scale_factor=2.0)
             return y

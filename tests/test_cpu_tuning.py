@@ -11,6 +11,9 @@ import pytest
 import onnxshift
 from onnxshift import models, opset
 from onnxshift.measure.error import relative_error
+from onnxshift.session import handover, stages
+from onnxshift.session.options import Request
+from onnxshift.session.providers import Target
 from onnxshift.session.tuning import compiler
 from tests.rewriting import STOCK_HAS_DEFORM_CONV, loaded, stock
 
@@ -237,3 +240,21 @@ def test_layers_that_share_weights_still_share_them():
         return sum(len(tensor.raw_data) for tensor in tuned.graph.initializer)
 
     assert tuned_bytes(12) < 1.2 * tuned_bytes(2)
+
+
+def test_without_a_blocked_layout_only_the_offset_convolutions_are_merged(monkeypatch):
+    monkeypatch.setattr(compiler, "_chosen", [(None, None)])
+    model = models.centernet_neck(SMALL, (16,))
+    assert tuned_ops(model) == {"Conv": 1, "DeformConv": 1}
+    assert_same_as_stock(model)
+
+
+def test_weights_in_constant_nodes_are_handed_over_like_any_other(monkeypatch):
+    model = models.resnet((1, 3, 40, 33), 10, width=16, classes=5)
+    nodes = [onnx.helper.make_node("Constant", [], [t.name], value=t) for t in model.graph.initializer]
+    model.graph.ClearField("initializer")
+    model.graph.node.extend(nodes)
+    monkeypatch.setattr(handover, "LARGE_BYTES", 100_000)
+    with stages.prepared(Request(model.SerializeToString(), options_with(), False, {}), Target()) as prepared:
+        assert isinstance(prepared.source, str)
+    assert_same_as_stock(model)

@@ -38,8 +38,13 @@ class _Input:
 
 
 def apply(model: ir.Model, journal: Journal, fuse_blocked: bool = False) -> None:
-    """Rewrites each blur. `fuse_blocked` takes even those that the runtime's own layout suits."""
-    rewrite_each(model, journal, lambda conv, journal: _rewrite(conv, journal, fuse_blocked), "Conv")
+    """Rewrites each blur. `fuse_blocked` also takes those of the main graph that stock runs blocked."""
+    rewrite_each(
+        model,
+        journal,
+        lambda conv, journal: _rewrite(conv, journal, fuse_blocked and conv.graph is model.graph),
+        "Conv",
+    )
 
 
 def _rewrite(conv: ir.Node, journal: Journal, fuse_blocked: bool) -> None:

@@ -19,17 +19,10 @@ MAX_MESSAGE_BYTES = (2 << 30) - (128 << 20)
 
 
 def hand_over(model: ir.Model, files: contextlib.ExitStack, data_folder: Path | None = None) -> str | bytes:
-    """Uses up the model, and returns what a session takes. A path holds until `files` closes.
+    """Returns what a session takes. A path holds until `files` closes.
 
     With `data_folder`, external data is not copied, and the session's options must name that folder.
     """
-    source = _write(model, files, data_folder)
-    for value in model.graph.initializers.values():
-        value.const_value = None
-    return source
-
-
-def _write(model: ir.Model, files: contextlib.ExitStack, data_folder: Path | None) -> str | bytes:
     if weight_bytes(model) > MAX_MESSAGE_BYTES:
         return files.enter_context(runnable(model))
     if weight_bytes(model) > LARGE_BYTES:
@@ -55,7 +48,8 @@ def scratch_file() -> Iterator[str]:
             yield f"/dev/fd/{file.fileno()}"
 
 
-def free_graphs(source: str | bytes) -> None:
-    """Call before the runtime loads `source`. The IR has cycles, which would keep a copy of the weights."""
+def discard(model: ir.Model, source: str | bytes) -> None:
+    """Frees the weights of a model that was handed over as `source`, before the runtime loads its own."""
     if isinstance(source, str) or len(source) > LARGE_BYTES:
-        gc.collect()
+        model.graph = ir.Graph([], [], nodes=[])
+        gc.collect()  # The IR has cycles, and any one of its tensors keeps the whole parsed file.

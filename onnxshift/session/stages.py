@@ -11,10 +11,13 @@ import onnx_ir as ir
 
 from onnxshift import opset
 from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.constants import held_tensor
+from onnxshift.graph.edit import replace_value
 from onnxshift.graph.external import OutsideFolderError
 from onnxshift.graph.load import EXTERNAL_FILES, load_model
 from onnxshift.graph.normalize import set_ir_version
-from onnxshift.graph.read import weight_bytes
+from onnxshift.graph.protos import SMALL_BYTES
+from onnxshift.graph.read import is_op, weight_bytes
 from onnxshift.graph.save import save_model
 from onnxshift.library import register
 from onnxshift.report import Report
@@ -55,8 +58,6 @@ def prepared(request: Request, target: Target) -> Iterator[Prepared]:
             result = _prepare(request, target, files)
         except tuning.Failure as failure:  # It used up the graph, and other blurs pay without it.
             result = _prepare(request, target, files, str(failure))
-        if not result.report.tuned:
-            handover.free_graphs(result.source)
         yield result
     if request.saves and result.source is not request.source and target.has_kernels:
         _make_portable(request)
@@ -85,28 +86,44 @@ def _prepare(
     if not is_changed and not report.tuned:
         return Prepared(request.source, report)
     if report.tuned:
-        with contextlib.ExitStack() as scratch:
-            marked = tuning.mark(model, scratch, not request.data_folder)
-            del model
-            model = tuning.finish(marked, request.copy_options())
+        model = tuning.tune(model, request.copy_options())
     if any(node.domain.startswith(opset.DOMAIN) for node in model.graph.all_nodes()):
         register(request.options)
-    for value in () if request.saves else model.graph.outputs:
-        value.shape = declared.get(value.name) or value.shape
+    if not request.saves:
+        _declare_outputs(model, declared)
     try:
-        return Prepared(handover.hand_over(model, files), report)
+        source = handover.hand_over(model, files)
     except OnnxShiftError as refusal:  # Over 2 GB, there has to be room for a file.
         raise Unusable(refusal) from None
+    handover.discard(model, source)
+    return Prepared(source, report)
+
+
+def _declare_outputs(model: ir.Model, shapes: dict[str | None, ir.Shape | None]) -> None:
+    for value in model.graph.outputs:
+        value.shape = shapes.get(value.name) or value.shape
 
 
 def _load(request: Request) -> ir.Model:
     try:
-        return load_model(request.parsed, request.data_folder)
+        model = load_model(request.parsed, request.data_folder)
     except OutsideFolderError:  # Older runtimes would read it.
         raise
     except OnnxShiftError as refusal:  # The runtime also takes .ort files, and weights that the options hold.
         register(request.options)
         raise Unusable(refusal) from None
+    set_ir_version(model, 4)
+    # Paddle2ONNX writes each weight as a node. As initializers they are counted, and streamed.
+    for node in [node for node in model.graph if is_op(node, "Constant")]:
+        if (
+            (tensor := held_tensor(node))
+            and tensor.nbytes > SMALL_BYTES
+            and not node.outputs[0].is_graph_output()
+        ):
+            weight = ir.Value(name=node.outputs[0].name, const_value=tensor)
+            replace_value(node.outputs[0], weight)
+            model.graph.register_initializer(weight)
+    return model
 
 
 def _plan(request: Request, target: Target, model: ir.Model, tuning_failure: str | None) -> _Plan:
@@ -155,7 +172,6 @@ def _rewrite(model: ir.Model, target: Target, plan: _Plan, will_be_saved: bool) 
 @contextlib.contextmanager
 def _overridable(model: ir.Model, names: list[str]) -> Iterator[None]:
     """Lists these initializers as inputs for a while, so that no rewrite relies on their values."""
-    set_ir_version(model, 4)
     count = len(model.graph.inputs)
     values = (model.graph.initializers[name] for name in names)
     model.graph.inputs.extend([value for value in values if not value.is_graph_input()])

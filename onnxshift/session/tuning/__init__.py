@@ -1,36 +1,24 @@
 """Tunes an optimized model for one CPU session. The result fits this machine only, so it is never saved.
 
-The runtime optimizes the model between `mark` and `finish`. The caller drops its graph there, to save memory.
+It hands the weights over and drops them before the runtime loads its own, so memory holds them once.
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime
 
 from onnxshift.graph.read import is_op, static_shape
 from onnxshift.graph.save import data_home
-from onnxshift.session.handover import free_graphs, hand_over
+from onnxshift.session.handover import discard, hand_over
 from onnxshift.session.keys import DATA_FOLDER
-from onnxshift.session.runtime import FOLDER_BEATS_PATH
+from onnxshift.session.runtime import FOLDER_BEATS_PATH, config_entry
 from onnxshift.session.tuning import blocked, compiler, fields, winograd
 from onnxshift.session.tuning.compiler import Failure
-from onnxshift.spec.op import Shape
 
-__all__ = ["MAX_WEIGHT_BYTES", "Failure", "Marked", "finish", "has_convolutions", "mark"]
+__all__ = ["MAX_WEIGHT_BYTES", "Failure", "has_convolutions", "tune"]
 
 MAX_WEIGHT_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class Marked:
-    """A model for the runtime to optimize, and its values' shapes, which the runtime does not keep."""
-
-    source: str | bytes
-    data_folder: Path | None
-    shapes: dict[str, Shape | None]
 
 
 def has_convolutions(model: ir.Model) -> bool:
@@ -38,27 +26,24 @@ def has_convolutions(model: ir.Model) -> bool:
     return any(is_op(node, "Conv") and node.outputs[0].dtype == ir.DataType.FLOAT for node in model.graph)
 
 
-def mark(model: ir.Model, files: ExitStack, may_name_folder: bool) -> Marked:
-    """Uses up a model whose nodes are complete. Options that name a data folder cannot be given another."""
+def tune(model: ir.Model, options: onnxruntime.SessionOptions) -> ir.Model:
+    """Uses up a model whose nodes are complete, and `options`. Returns an equal one, or raises `Failure`."""
+    block = compiler.block_size(options)
     fields.merge(model)
-    blocked.mark_outputs(model)
     model.opset_imports[blocked.SESSION_DOMAIN] = 1
-    folder = data_home(model) if FOLDER_BEATS_PATH and may_name_folder else None
-    source = hand_over(model, files, folder)
-    return Marked(
-        source, folder, {str(y.name): static_shape(y) for node in model.graph for y in node.outputs}
-    )
-
-
-def finish(marked: Marked, options: onnxruntime.SessionOptions) -> ir.Model:
-    """Returns a model that computes the same, or raises `Failure`. It changes `options`."""
-    free_graphs(marked.source)
-    if marked.data_folder:
-        options.add_session_config_entry(DATA_FOLDER, str(marked.data_folder))
-    model, block = compiler.optimize(marked.source, options)
-    blocked.remove_marks(model)
-    if block is not None:
-        blocked.remove_reorders(model, block)
-        winograd.replace_convolutions(model, block, marked.shapes)
+    if block is None:
+        return model
+    blocked.mark_outputs(model)
+    # External data need not be copied, unless the options name a folder already, which cannot be changed.
+    folder = data_home(model) if FOLDER_BEATS_PATH and not config_entry(options, DATA_FOLDER) else None
+    if folder:
+        options.add_session_config_entry(DATA_FOLDER, str(folder))
+    with ExitStack() as files:
+        source = hand_over(model, files, folder)
+        shapes = {str(y.name): static_shape(y) for node in model.graph for y in node.outputs}
+        discard(model, source)
+        model = compiler.optimize(source, options)
+    blocked.remove_reorders(model, block)
+    winograd.replace_convolutions(model, block, shapes)
     model.opset_imports[blocked.SESSION_DOMAIN] = 1
     return model

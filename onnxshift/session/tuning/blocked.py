@@ -37,7 +37,7 @@ def mark_outputs(model: ir.Model) -> None:
             append_node(node, "MaxPool", {"kernel_shape": [1, 1]})
 
 
-def remove_marks(model: ir.Model) -> None:
+def _remove_marks(model: ir.Model) -> None:
     """Removes the marks, blocked or not, and the reorders that only they needed."""
     for node in list(model.graph):
         if node.domain in ("", BLOCKED_DOMAIN) and node.op_type == "MaxPool" and _is_identity_pool(node):
@@ -49,7 +49,8 @@ def remove_marks(model: ir.Model) -> None:
 
 
 def remove_reorders(model: ir.Model, block: int) -> None:
-    """Joins our nodes to their blocked neighbours, once the marks are gone."""
+    """Joins our nodes to their blocked neighbours, in a model that the runtime has optimized."""
+    _remove_marks(model)
     for node in _candidates(model):
         channels = _join_blur(node, block) if node.op_type in _BLURS else _join_convolution(node, block)
         if channels is None:

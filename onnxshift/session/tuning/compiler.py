@@ -1,7 +1,7 @@
 """Gets a graph as ONNX Runtime would run it, with its convolutions in the channel-blocked layout."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +29,25 @@ class Failure(Exception):
     """Says why a model was not tuned."""
 
 
-def optimize(source: str | bytes, options: onnxruntime.SessionOptions) -> tuple[ir.Model, int | None]:
-    """Returns the runtime's own optimization of a model, and its block, if it has a layout that we know."""
+def block_size(options: onnxruntime.SessionOptions) -> int | None:
+    """Returns the runtime's block on this machine, or None where it has no layout that we know."""
+    if not _chosen:
+        with _as_helper(options):
+            _chosen.append(_choose_route(options))
+    return _chosen[0][1]
+
+
+def optimize(source: str | bytes, options: onnxruntime.SessionOptions) -> ir.Model:
+    """Returns the runtime's own optimization of a model, once `block_size` has found one."""
+    with _as_helper(options):
+        return _chosen[0][0](source, register(options))
+
+
+@contextlib.contextmanager
+def _as_helper(options: onnxruntime.SessionOptions) -> Iterator[None]:
     options.log_severity_level, options.enable_profiling = 4, False
     try:
-        register(options)
-        if not _chosen:
-            _chosen.append(_choose_route(options))
-        route, block = _chosen[0]
-        return route(source, options), block
+        yield
     except OSError as error:
         raise Failure(f"this ONNX Runtime needs a temporary file for it: {error.strerror}") from error
     except Exception as error:  # The real session has the caller's own ops, and reports what is really wrong.
