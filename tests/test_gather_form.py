@@ -230,7 +230,7 @@ def test_layers_whose_common_nodes_were_merged(elements):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("gather_nd", "version"), [(True, 12), (False, 13), (True, 20)])
 def test_the_real_exporter_and_the_tools_after_it(tmp_path, gather_nd, version):
-    pytest.importorskip("deform_conv2d_onnx_exporter")
+    exporter = pytest.importorskip("deform_conv2d_onnx_exporter")
     onnxslim = pytest.importorskip("onnxslim")
     torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
     from onnxruntime.transformers.float16 import convert_float_to_float16
