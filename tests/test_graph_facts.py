@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 
@@ -157,6 +158,22 @@ def test_an_op_is_saved_in_only_one_of_two_nested_graphs():
     assert "mix up" in reasons
     assert our_ops(onnxshift.optimize(model)) == ["BlurPool"]
     assert len(onnxshift.InferenceSession(model.SerializeToString()).report.fused) == 2
+
+
+def test_a_nested_deformable_layer_needs_no_standard_deform_conv():
+    offset = noise(2, 18, 9, 8).astype(np.float32)
+    body = NESTED.replace(", w)", ", w, offset)").format("DeformConv<group=4, pads=[1, 1, 1, 1]>")
+    saved = onnxshift.optimize(build(body, inputs=", bool flag", offset=offset))
+    nodes = ir.from_proto(saved).graph.all_nodes()
+    assert [node.domain for node in nodes if node.op_type == "DeformConv"] == ["ai.onnxshift"]
+    feeds = {"x": noise(2, 4, 9, 8).astype(np.float32), "flag": np.array(True)}
+    expected = feeds["x"]
+    for _ in range(2):
+        weights = binomial(4, 3, 3).astype(np.float32)
+        expected = onnxshift.reference.deform_conv(expected, weights, offset, group=4, pads=[1] * 4)
+    options = onnxshift.register(onnxruntime.SessionOptions())
+    (got,) = onnxruntime.InferenceSession(saved.SerializeToString(), options).run(None, feeds)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 def test_attach_is_right_without_the_library_in_nested_graphs():

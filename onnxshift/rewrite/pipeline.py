@@ -42,8 +42,8 @@ def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
     journal = _fuse(model)
     nested = opset.nested_nodes(model)
     refusals = [Refusal(label(node), node.op_type, _NESTED) for node in nested]
-    if nested:
-        lower_ir(model, standard_deform_conv, nodes=nested)
+    if nested:  # With the library, the file must run on a runtime that has no DeformConv.
+        lower_ir(model, deform_conv=False, nodes=nested)
     report = journal.report(model)
     if not report.fused and report.unknown == custom:
         model = load_model(source)
