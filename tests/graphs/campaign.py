@@ -1,6 +1,7 @@
 """Judges many seeds in worker processes, so that a crash is reported and the run goes on."""
 
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import signal
@@ -30,10 +31,8 @@ class Campaign:
         return self.keep and self.keep / f"{seed}.onnx"
 
     def try_seed(self, seed: int) -> Verdict:
-        start = time.process_time()
         case = generate(seed)
         verdict = judge(case, seed, self.our_routes)
-        verdict.tally["microseconds"] = round((time.process_time() - start) * 1e6)
         if verdict.findings and (self.keep or not stock_has_the_ops(case)):
             self._narrow(seed, case, verdict)
         verdict.tally["wrong in the runtime's own optimizer"] = int(bool(verdict.excused))
@@ -44,6 +43,7 @@ class Campaign:
         first, may_excuse = verdict.findings[0], not stock_has_the_ops(case)
 
         def fails(smaller: Case) -> bool:
+            gc.collect(0)
             again = judge(smaller, seed, self.our_routes, first.route)
             return first in again.findings or (may_excuse and first in again.excused)
 
@@ -87,9 +87,14 @@ class Campaign:
                 yield seed, verdict
 
     def _work(self, pipe: Connection) -> None:
+        gc.disable()  # It would take a fifth of the time. One pass over each seed's new objects is enough.
         while (seed := pipe.recv()) is not None:
             signal.setitimer(signal.ITIMER_PROF, _HANG_SECONDS)
-            pipe.send(self.try_seed(seed))
+            start = time.process_time()
+            verdict = self.try_seed(seed)
+            gc.collect(0)
+            verdict.tally["microseconds"] = round((time.process_time() - start) * 1e6)
+            pipe.send(verdict)
 
     def _crashed(self, seed: int, status: int) -> Verdict:
         if status > 0:  # The fuzzer itself raised, and the worker has printed where.
