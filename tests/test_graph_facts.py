@@ -176,6 +176,30 @@ def test_a_nested_deformable_layer_needs_no_standard_deform_conv():
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+def branches(condition, taken, other="r = Abs(x)"):
+    return f"""If({condition})<then_branch=taken () => (float[?,?,?,?] r) {{ {taken} }},
+        else_branch=other () => (float[?,?,?,?] r) {{ {other} }}>"""
+
+
+@pytest.mark.parametrize("test", ["Equal(height, nine)", "Greater(height, two)", "Less(two, height)"])
+def test_a_body_runs_inside_two_ifs_that_the_runtime_can_decide(test):
+    inner = "r = " + branches("is_tall", 't = Pad<mode="edge">(x, p) r = Conv<group=4>(t, w)')
+    body = f"s = Shape(x) height = Gather(s, two) is_tall = {test} y = " + branches("always", inner)
+    model = build(body, always=True, two=2, nine=9, p=ONE)
+    assert check(model) == ("BlurPool", "")
+    assert [node.op_type for node in onnxshift.optimize(model).graph.node] == ["BlurPool"]
+
+
+def test_a_known_branch_may_give_a_constant_or_one_tensor_twice():
+    outputs = "(float[?,?,?,?] a, float[?,?,?,?] a, float[1] k) <float[1] k = {3}>"
+    body = f"""b, c, d = If(never)<then_branch=one () => {outputs} {{ a = Abs(x) }},
+        else_branch=other () => {outputs} {{ a = Conv<group=4>(x, w) }}> e = Mul(c, d) y = Add(b, e)"""
+    feeds = {"x": noise(2, 4, 9, 8).astype(np.float32)}
+    (blurred,) = stock(build("y = Conv<group=4>(x, w)")).run(None, feeds)
+    (got,) = stock(onnxshift.optimize(build(body, never=False))).run(None, feeds)
+    np.testing.assert_allclose(got, 4 * blurred, atol=1e-5)
+
+
 def test_attach_is_right_without_the_library_in_nested_graphs():
     model = build(
         NESTED.format("ai.onnxshift.BlurPool<kernel_shape=[3, 3]>"), inputs=", bool flag", w=noise(4)
