@@ -195,8 +195,8 @@ def test_the_model_zoos_old_opsets_are_taken(version):
     assert relative_error(run(onnxshift.antialias(old, stem=True)), expected) < 1e-5
     old = parse(f"c = {STRIDED}(x, w3) y = Upsample<scales=[1.0,1.0,2.0,2.0]>(c)")
     old.opset_import[0].version = 7
-    with pytest.raises(OnnxShiftError, match="export it at opset 11"):
-        onnxshift.antialias(old, stem=True)
+    expected = blur(run(parse(f"y = {DENSE}(x, w3)"))).repeat(2, 2).repeat(2, 3)
+    assert relative_error(run(onnxshift.antialias(old, stem=True)), expected) < 1e-5
 
 
 def test_twice_equals_once():

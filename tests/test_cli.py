@@ -91,7 +91,25 @@ def test_optimize_reports_compares_and_writes(command):
     assert out.count("Compared with the original") == 2  # The model is dynamic.
     assert ("ai.onnxshift", "BlurPool") in op_types("out.onnx")
     assert_gives_recorded_outputs("out.onnx", BLUR)
-    assert "nothing to fuse" in command("optimize", "out.onnx", "-o", "out.onnx")
+    again = command("optimize", "out.onnx", "-o", "out.onnx")
+    assert "already optimized" in again and "nothing to fuse" not in again
+
+
+def test_optimize_and_lower_print_json(command):
+    document = json.loads(command("optimize", BLUR, "-o", "out.onnx", "--json"))
+    assert [(each["op_type"], each["sources"]) for each in document["fused"]] == [
+        ("BlurPool", ["Pad", "Conv"])
+    ]
+    assert [document[key] for key in ("declined", "unknown", "notes", "output")] == [[], [], [], "out.onnx"]
+    assert document["error"] < 1e-5 and len(document["check"]) == 2
+    document = json.loads(command("lower", "out.onnx", "-o", "low.onnx", "--json", "--slice-pads"))
+    assert document["ops"]["Concat"] == 2 and "Pad" not in document["ops"] and document["error"] < 1e-5
+    assert document["nodes"] == len(onnx.load("low.onnx").graph.node)
+    assert_gives_recorded_outputs("low.onnx", BLUR)
+    save("unknown.onnx", "g (float[2] x) => (float[2] y) { y = DCNv2Plugin(x) }")
+    document = json.loads(command("optimize", "unknown.onnx", "-o", "out.onnx", "--json"))
+    assert document["unknown"] == ["DCNv2Plugin"] and document["error"] is None
+    assert "will not run without a kernel" in document["notes"][0] and "did not run" in document["check"][1]
 
 
 def test_optimize_says_why_it_declined(command):

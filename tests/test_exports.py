@@ -23,6 +23,9 @@ def test_export(row):
     original, optimized = onnx.load(path), onnxshift.optimize(path)
     onnx.checker.check_model(optimized, full_check=True)
     assert our_ops(optimized) or row["expect"] == "any"
+    for value in (*original.graph.input, *original.graph.output):
+        if not value.doc_string:  # An empty one is not written again.
+            value.ClearField("doc_string")
     assert optimized.graph.input == original.graph.input
     for before, after in zip(original.graph.output, optimized.graph.output, strict=True):
         assert after == before if before.type.tensor_type.HasField("shape") else after.name == before.name

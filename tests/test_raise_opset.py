@@ -18,7 +18,43 @@ _OLD_RULE = 'coordinate_transformation_mode = "tf_half_pixel_for_nn"'
 _PAIRS = "g = Transpose <perm = [1, 2, 3, 0]> (x)"
 _SIZES = "sizes = Constant <value = int64[4] {2, 4, 9, 13}> ()"
 
+
+def _scales(*values):
+    return f"s = Constant <value = float[4] {{1, 1, {values[0]}, {values[1]}}}> ()"
+
+
+# Only a run tells these scales: 4/7 and 7/4.
+_COMPUTED_SCALES = """n = Shape (x) f = Cast <to = 1> (n) i = Constant <value = int64[4] {0, 1, 1, 2}> ()
+    j = Constant <value = int64[4] {0, 1, 2, 1}> () p = Gather (f, i) q = Gather (f, j) s = Div (p, q)"""
+
 _GRAPHS = [
+    *(
+        graph
+        for mode in ("", '<mode = "linear">')
+        for graph in (
+            (9, f"{_scales(2, 2)} y = Upsample {mode} (x, s)"),
+            (9, f"{_scales(3, 1.7)} y = Upsample {mode} (x, s)"),
+            *((10, f"{_scales(*s)} y = Resize {mode} (x, s)") for s in ((2.5, 3), (0.6, 0.7), (0.6, 1.7))),
+            (10, f"{_COMPUTED_SCALES} y = Resize {mode} (x, s)"),
+        )
+    ),
+    (7, "y = Upsample <scales = [1.0, 1.0, 1.5, 3.0]> (x)"),
+    (
+        7,
+        "v = Constant <value = float[4] {1, 2, 3, 4}> () y = BatchNormalization <spatial = 1> (x, v, v, v, v)",
+    ),
+    (7, "y, mask = Dropout <ratio = 0.3> (x)"),
+    (9, "y = Slice <starts = [1, -4], ends = [100, -1], axes = [3, 2]> (x)"),
+    (9, "y = Slice <starts = [1, 0], ends = [2, 3]> (x)"),
+    (9, "a = Constant <value = int64[1] {1}> () b = Add (a, a) y = DynamicSlice (x, a, b, b)"),
+    (9, "y, where = TopK <k = 3, axis = 2> (x)"),
+    (9, "v, where = TopK <k = 2> (x) n = Neg (v) y = Scatter <axis = 3> (x, where, n)"),
+    *((10, f"y = Clip {bounds} (x)") for bounds in ("", "<max = 0.5>", "<min = -0.3, max = 0.5>")),
+    (9, "h = Cast <to = 10> (x) c = Clip <min = 0.25, max = 1e30> (h) y = Cast <to = 1> (c)"),
+    *(
+        (9, f"y = Pad <pads = [0, 0, 1, 2, 0, 0, 3, -1]{more}> (x)")
+        for more in ("", ", value = 1.5", ', mode = "reflect"', ', mode = "edge", value = 0.0')
+    ),
     *(
         (11, f"y = {op} {axis} (x)")
         for op in ("Softmax", "LogSoftmax", "Hardmax")
@@ -84,6 +120,8 @@ def parse(version, nodes, functions=""):
 def assert_same_when_raised(model, target):
     editable = ir.from_proto(model)
     opset.normalize(editable)
+    if editable.opset_imports[""] < 11:
+        opset.infer_shapes(editable)
     raise_opset(editable, target)
     raised = to_proto(editable)
     assert raised.opset_import[0].version == target
@@ -96,7 +134,7 @@ def assert_same_when_raised(model, target):
 
 @pytest.mark.parametrize(("version", "nodes"), _GRAPHS)
 def test_meaning_survives(version, nodes):
-    for target in (16, 19, 20):
+    for target in (11, 16, 19, 20):
         if target > version:
             assert_same_when_raised(parse(version, nodes), target)
 
@@ -138,7 +176,11 @@ def test_all_else_survives(tmp_path):
 @pytest.mark.parametrize(
     ("version", "nodes", "message"),
     [
-        (10, "y = Relu (x)", "has opset 10: export it at opset 11 or later"),
+        (6, "y = Relu (x)", "has opset 6: export it at opset 7 or later"),
+        (7, "y = BatchNormalization <spatial = 0> (x, x, x, x, x)", "statistics for each pixel"),
+        (9, "d, y = Dropout (x)", "mask as floats"),
+        (9, "y = ImageScaler (x)", "withdrawn"),
+        (9, "u = local.Op (x) c = Clip <min = 0.0> (u) y = local.Op (c)", "unknown element type"),
         (11, "n, m, v, y, b = BatchNormalization (x, x, x, x, x)", "eval mode"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 import onnxshift
-from onnxshift.cli._output import say
+from onnxshift.cli._output import complain, say
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.atomic import check_writable
 from onnxshift.graph.load import load_model
@@ -69,16 +69,36 @@ def write_model(
         tell(f"It no longer uses {unused}: delete that file if no other model does.")
 
 
-def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: bool = False) -> None:
-    """Says how the result compares with the original on random input, and raises if they differ."""
+def write_checked(
+    model: ir.Model, path: Path, original: Path, sizes: Sizes | None, as_json: bool, is_lowered: bool = False
+) -> dict[str, Any]:
+    """Compares with the original unless `sizes` is None, then writes. Returns the outcome, for JSON."""
+    lines: list[str] = []
+    outcome: dict[str, Any] = {"output": str(path), "error": None, "check": lines}
+
+    def check(staged: Path) -> None:
+        if sizes is not None:
+            tell = lines.append if as_json else say
+            outcome["error"] = check_against(original, staged, sizes, is_lowered=is_lowered, tell=tell)
+
+    write_model(model, path, check, tell=complain if as_json else say)
+    return outcome
+
+
+def check_against(
+    original: Path, result: Path, sizes: Sizes, *, is_lowered: bool = False, tell: Callable[[str], None] = say
+) -> float | None:
+    """Tells how the result compares on random input, and raises if it differs. Returns the worst error."""
     model = load_model(original)
     sizes = sizes.checked(model)
     try:
         reference = _reference(original, is_lowered)
         cases = baselines(reference, model, sizes)
     except RuntimeFailure as failure:
-        _try_alone(result, model, sizes, is_lowered, failure)
-        return
+        outcome = _try_alone(result, model, sizes, is_lowered, failure)
+        tell(f"The original cannot run in stock ONNX Runtime, so there is nothing to compare with: {failure}")
+        tell(outcome)
+        return None
     found = []
     for with_library in (False,) if is_lowered else (True, False):
         where = "" if is_lowered else "with the library, " if with_library else "without the library, "
@@ -89,18 +109,19 @@ def check_against(original: Path, result: Path, sizes: Sizes, *, is_lowered: boo
                 raise OnnxShiftError(
                     f"{where}the original runs, and the result does not: {failure}"
                 ) from failure
-            say(f"Not compared, as this ONNX Runtime cannot run the standard DeformConv: {failure}")
-            return
+            tell(f"Not compared, as this ONNX Runtime cannot run the standard DeformConv: {failure}")
+            return None
         except OnnxShiftError as difference:
             raise OnnxShiftError(f"{where}{difference}") from None
     for shapes in found[0].errors:
         error = max(comparison.errors[shapes] for comparison in found)
-        say(f"Compared with the original on random {shapes}: relative error {error:.1e}")
+        tell(f"Compared with the original on random {shapes}: relative error {error:.1e}")
     for doubt in dict.fromkeys(doubt for comparison in found for doubt in comparison.doubts):
-        say(f"Not proven: the output {doubt}")
+        tell(f"Not proven: the output {doubt}")
+    return max((error for comparison in found for error in comparison.errors.values()), default=None)
 
 
-def _try_alone(result: Path, model: ir.Model, sizes: Sizes, is_lowered: bool, cause: RuntimeFailure) -> None:
+def _try_alone(result: Path, model: ir.Model, sizes: Sizes, is_lowered: bool, cause: RuntimeFailure) -> str:
     session = None
     try:
         session = _session(result, not is_lowered)
@@ -110,8 +131,7 @@ def _try_alone(result: Path, model: ir.Model, sizes: Sizes, is_lowered: bool, ca
         if session and (sizes.shapes or sizes.dims):  # A mistyped size must not turn the check off.
             raise OnnxShiftError(f"the sizes that were given do not suit the model: {failure}") from failure
         outcome = f"The result did not run here either{'.' if str(failure) == str(cause) else f': {failure}'}"
-    say(f"The original cannot run in stock ONNX Runtime, so there is nothing to compare with: {cause}")
-    say(outcome)
+    return outcome
 
 
 def _reference(original: Path, is_lowered: bool) -> Any:

@@ -17,7 +17,7 @@ from onnxshift.graph.read import FLOATS, attribute
 _MAX_ELEMENTS = 1 << 26
 _CAST_TYPES = (*FLOATS, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 # These only move their first operand's entries, so some of those may be unknown sizes.
-_MOVES = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
+_MOVES = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def evaluate(node: ir.Node, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:

@@ -11,7 +11,11 @@ from google.protobuf.wrappers_pb2 import BytesValue
 # Shapes, pads and filters stay in the graph, where shape inference can read them.
 SMALL_BYTES = 1024
 # Domains that ONNX Runtime serves itself, and in which no rewrite looks.
-RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+BLOCKED_DOMAIN = "com.microsoft.nchwc"
+RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", BLOCKED_DOMAIN)
+# What it serves in the standard domain beside ONNX's ops: its own, and up to opset 9 some that ONNX withdrew.
+RUNTIME_OPS = ("MemcpyFromHost", "MemcpyToHost", "SimplifiedLayerNormalization")
+WITHDRAWN_OPS = ("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 _ESCAPED = "\ue000"  # Marks a string that holds bytes, one to a character.

@@ -42,6 +42,11 @@ class Window:
     def pads_by_size(self) -> bool:
         return self.same is not None and max(self.strides) > 1
 
+    def size_rule(self, axis: int) -> tuple[int, int]:
+        """`(shift, stride)`: without `same` or `ceil_mode`, `n` pixels become `(n + shift) // stride`."""
+        stride = self.strides[axis]
+        return self.pads[axis] + self.pads[self.rank + axis] - self.spans[axis] + stride, stride
+
     def output_size(self, axis: int, size: int | None) -> int | None:
         """None where the size is not known, or where versions of the runtime disagree."""
         stride, before = self.strides[axis], self.pads[axis]

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.normalize import fix_names, set_ir_version
 from onnxshift.graph.read import dtype_of
-from onnxshift.graph.upgrade import raise_opset
+from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
 from onnxshift.opset._nodes import (
     BODY_OPSET,
     complete,
@@ -34,6 +34,8 @@ def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
     model.functions.clear()
     if not has_our_nodes(model):
         return
+    if model.opset_imports[""] < PLAIN_OPSET:
+        infer_shapes(model)
     raise_opset(model, BODY_OPSET)
     set_ir_version(model, 8)
     infer_shapes(model)

@@ -5,7 +5,6 @@ own padding, and a blur that is centred on those same outputs does the striding.
 every input size, and keeps the branches of a residual aligned.
 """
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ from onnxshift.rewrite.prepare import prepare
 from onnxshift.spec import DOMAIN
 
 _FILTER_SIZES = range(2, 8)
-_OLDEST_OPSET = 11
 _CONVOLUTIONS = ("Conv", "ConvBlurPool", "ConvInteger", "DeformConv", "QLinearConv")
 
 
@@ -52,7 +50,7 @@ def antialias_with_report(
     """As `antialias`. Every strided layer is in the report, as fused or as declined."""
     if filter_size not in _FILTER_SIZES:
         raise OnnxShiftError(f"expected a filter size from 2 to 7, got {filter_size}")
-    model, journal = _at_supported_opset(load_model(source)), Journal()
+    model, journal = load_model(source), Journal()
     prepare(model)
     stems = set() if stem else _stems(model)
     for node in [node for node in model.graph.all_nodes() if _subsamples(node)]:
@@ -67,16 +65,6 @@ def antialias_with_report(
         return load_model(source), report
     opset.embed(model)
     return model, report
-
-
-def _at_supported_opset(model: ir.Model) -> ir.Model:
-    """The ONNX Model Zoo's classifiers have opsets 7 to 10. What stays older is refused by `opset.embed`."""
-    # onnx's converter changes where a resize samples.
-    resizes = any(is_op(node, "Resize", "Upsample") for node in model.graph.all_nodes())
-    if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET and not resizes:
-        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
-            return load_model(onnx.version_converter.convert_version(to_proto(model), _OLDEST_OPSET))
-    return model
 
 
 def _subsamples(node: ir.Node) -> bool:

@@ -5,13 +5,16 @@ import math
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
+from onnxshift.graph.constants import constant
 from onnxshift.graph.edit import replace_node
-from onnxshift.graph.read import attribute, dtype_of, input_at, static_dim
+from onnxshift.graph.read import attribute, dtype_of, input_at, producer, static_dim, static_shape
 from onnxshift.graph.window import read_window
 from onnxshift.rewrite.journal import Journal, rewrite_each
 from onnxshift.rewrite.limits import require_supported, without_zeros
 from onnxshift.spec import DOMAIN
 from onnxshift.spec.deform_conv import MAX_PIXELS
+
+_ATTRIBUTES = {"auto_pad", "dilations", "group", "kernel_shape", "offset_group", "pads", "strides"}
 
 
 def apply(model: ir.Model, journal: Journal) -> None:
@@ -23,6 +26,10 @@ def _rewrite(node: ir.Node, journal: Journal) -> None:
     x, weight, offset, bias, mask = (input_at(node, index) for index in range(5))
     if x is None or weight is None or offset is None:
         raise Declined("it lacks a required input")
+    if foreign := sorted(set(node.attributes) - _ATTRIBUTES):
+        raise Declined(f"it is not ONNX's DeformConv, which has no attribute {foreign[0]!r}")
+    if _stands_for_no_mask(mask):
+        mask = None
     kernel = _kernel_shape(node)
     is_sized = None not in kernel
     window = read_window(node, kernel if is_sized else [1] * len(kernel))
@@ -44,6 +51,17 @@ def _rewrite(node: ir.Node, journal: Journal) -> None:
     journal.fuse(
         replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes, DOMAIN), "DeformConv"
     )
+
+
+def _stands_for_no_mask(mask: ir.Value | None) -> bool:
+    """torchvision passes zeros of `[N, 1]`, or `[N, 0]` in older releases. No real mask has that rank."""
+    if (static_shape(mask) or ())[1:] not in ((0,), (1,)):
+        return False
+    while constant(mask) is None and (copy := producer(mask, "Cast", "Expand", "Identity")):
+        mask = copy.inputs[0]
+    if fill := producer(mask, "ConstantOfShape"):
+        return "value" not in fill.attributes or not attribute(fill, "value").numpy().any()
+    return (values := constant(mask)) is not None and not values.any()
 
 
 def _kernel_shape(node: ir.Node) -> list[int | None]:

@@ -1,14 +1,14 @@
 """Visits a family's nodes, and keeps account of what is fused and declined."""
 
+import dataclasses
 from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnxshift.census import census
 from onnxshift.errors import Declined
-from onnxshift.graph.protos import RUNTIME_DOMAINS
 from onnxshift.graph.read import is_op, label
 from onnxshift.report import Fusion, Refusal, Report
-from onnxshift.spec import DOMAIN
 
 
 class Journal:
@@ -30,15 +30,10 @@ class Journal:
     def report(self, model: ir.Model) -> Report:
         """Covers the nodes that are in the model now."""
         nodes = set(model.graph.all_nodes())
-        return Report(
-            [
-                Fusion(label(node), node.op_type, tuple(ops))
-                for node, ops in self._sources.items()
-                if node in nodes
-            ],
-            [Refusal(label(node), node.op_type, why) for node, why in self._reasons.items() if node in nodes],
-            sorted({f"{n.domain}::{n.op_type}" for n in nodes if n.domain not in (*RUNTIME_DOMAINS, DOMAIN)}),
-        )
+        fused = [Fusion(label(n), n.op_type, tuple(ops)) for n, ops in self._sources.items() if n in nodes]
+        declined = [Refusal(label(n), n.op_type, why) for n, why in self._reasons.items() if n in nodes]
+        whole = census({(node.domain, node.op_type) for node in nodes}, bool(fused))
+        return dataclasses.replace(whole, fused=fused, declined=declined)
 
 
 def rewrite_each(

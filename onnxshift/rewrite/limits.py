@@ -1,10 +1,11 @@
 """What our ops can take."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxshift.errors import Declined
+from onnxshift.errors import Declined, OnnxShiftError
 from onnxshift.graph.constants import constant
 from onnxshift.graph.read import FLOATS
 from onnxshift.spec.op import MAX_KERNEL, MAX_SIZE, MAX_STEP
@@ -26,6 +27,15 @@ def require_supported(
     sizes = list(x.shape)[1:] if x is not None and x.shape is not None else []
     if any(isinstance(size, int) and size > MAX_SIZE for size in sizes):
         raise Declined("an axis is longer than 2^29")
+
+
+@contextlib.contextmanager
+def declining() -> Iterator[None]:
+    """Turns what an op's spec refuses into the reason to decline."""
+    try:
+        yield
+    except OnnxShiftError as error:
+        raise Declined(str(error)) from None
 
 
 def without_zeros(bias: ir.Value | None, channels: int | None) -> ir.Value | None:

@@ -1,11 +1,13 @@
-"""The custom nodes of mmcv and mmdeploy, and InternImage's DCNv3. Stock ONNX Runtime loads none of them."""
+"""mmcv's RoI pooling and grid sampler, and InternImage's DCNv3. Stock ONNX Runtime loads none of them."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.errors import Declined, OnnxShiftError
+from onnxshift.errors import Declined
 from onnxshift.graph.build import Builder
 from onnxshift.graph.edit import replace_node
 from onnxshift.graph.inference import Described
@@ -13,42 +15,33 @@ from onnxshift.graph.read import attribute, dtype_of, input_at, static_dim
 from onnxshift.graph.upgrade import raise_opset
 from onnxshift.opset import present
 from onnxshift.rewrite.journal import Journal, rewrite_each
-from onnxshift.rewrite.limits import require_supported, without_zeros
+from onnxshift.rewrite.limits import declining, require_supported
 from onnxshift.spec import DOMAIN, SPECS
+from onnxshift.spec.dialects import OPENMMLAB, OPENMMLAB_OPS
 
-_DOMAINS = ("mmcv", "mmdeploy")
 _INTERPOLATIONS = {0: "linear", 1: "nearest", 2: "cubic"}
 _BORDERS = {0: "zeros", 1: "border", 2: "reflection"}
-_INTS, _FLOAT = ir.AttributeType.INTS, ir.AttributeType.FLOAT
+_FLOAT = ir.AttributeType.FLOAT
 _FAR_OUTSIDE = -60000.0  # An offset that float16 holds.
 
 
 def apply(model: ir.Model, journal: Journal) -> None:
     """Rewrites each node."""
-    rewrites = {
-        "MMCVDeformConv2d": _deform_conv,
-        "MMCVModulatedDeformConv2d": _deform_conv,
+    rewrites: dict[str, Callable[[ir.Node, Journal], None]] = {
         "TRTDCNv3": _dcnv3,
         "grid_sampler": lambda node, journal: _grid_sampler(model, node, journal),
         "MMCVDeformRoIPool": _roi_pool,
     }
-    for domain in _DOMAINS:
-        rewrite_each(
-            model, journal, lambda node, _: rewrites[node.op_type](node, journal), *rewrites, domain=domain
-        )
-    for domain in set(_DOMAINS) - {node.domain for node in model.graph.all_nodes()}:
-        model.opset_imports.pop(domain, None)
+    for domain, op_type in itertools.product(OPENMMLAB, OPENMMLAB_OPS):
+        rewrite_each(model, journal, rewrites[op_type], op_type, domain=domain)
 
 
 def describe(node: ir.Node) -> list[Described] | None:
     """The type and shape of a node's output."""
-    if node.domain not in _DOMAINS:
+    if node.domain not in OPENMMLAB:
         return None
     x, field = (list((value and value.shape) or [None] * 4) for value in _inputs(node, 2, len(node.inputs)))
-    if node.op_type.endswith("DeformConv2d"):
-        weight = input_at(node, 2 if node.op_type == "MMCVDeformConv2d" else 3)
-        sizes = [x[0], static_dim(weight, 0), *field[2:]]
-    elif node.op_type == "TRTDCNv3":
+    if node.op_type == "TRTDCNv3":
         sizes = [*field[:3], x[-1]]
     elif node.op_type == "MMCVDeformRoIPool":
         sizes = [field[0], *x[1:2], _required(node, "pooled_height"), _required(node, "pooled_width")]
@@ -58,34 +51,6 @@ def describe(node: ir.Node) -> list[Described] | None:
         return None
     dtype = dtype_of(node)
     return [(ir.TensorType(dtype) if dtype else None, ir.Shape(sizes) if sizes else None)]
-
-
-def _deform_conv(node: ir.Node, journal: Journal) -> None:
-    if node.op_type == "MMCVDeformConv2d":
-        x, offset, weight = _inputs(node, 3)
-        mask = bias = None
-    else:
-        x, offset, mask, weight = _inputs(node, 4, optional=1)
-        bias = input_at(node, 4)
-    if attribute(node, "bias"):
-        raise Declined("it claims a bias, and has no input for one")
-    padding = _required(node, "padding", _INTS)
-    if np.size(padding) == 4 and padding[::2] == padding[1::2]:  # mmdeploy writes [h, h, w, w].
-        padding = padding[::2]
-    attributes: dict[str, Any] = {
-        "strides": _pair("stride", _required(node, "stride", _INTS)),
-        "dilations": _pair("dilation", _required(node, "dilation", _INTS)),
-        "pads": _pair("padding", padding) * 2,
-        "group": _required(node, "groups"),
-        "offset_group": _required(node, "deform_groups"),
-    }
-    kernel = [static_dim(weight, axis) or 1 for axis in (2, 3)]
-    _require_valid("DeformConv", attributes)
-    require_supported(dtype_of(node), kernel, x=x)
-    bias = without_zeros(bias, static_dim(weight, 0))
-    journal.fuse(
-        replace_node(node, "DeformConv", [x, weight, offset, bias, mask], attributes, DOMAIN), node.op_type
-    )
 
 
 def _dcnv3(node: ir.Node, journal: Journal) -> None:
@@ -183,16 +148,6 @@ def _required(node: ir.Node, name: str, *kinds: ir.AttributeType) -> Any:
     return value
 
 
-def _pair(name: str, value: int | list[int]) -> list[int]:
-    """mmcv's functions take one number for both axes too, and export it as it came."""
-    values = np.ravel(value).tolist()
-    if len(values) not in (1, 2):
-        raise Declined(f"its {name} is {values}, not a height and a width")
-    return [values[0], values[-1]]
-
-
 def _require_valid(op_type: str, attributes: dict[str, Any]) -> None:
-    try:
+    with declining():
         SPECS[op_type].create(attributes, 2)
-    except OnnxShiftError as error:
-        raise Declined(str(error)) from None

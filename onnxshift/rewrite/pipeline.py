@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxshift import opset
+from onnxshift.census import is_unknown
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph import protos
 from onnxshift.graph.load import ModelSource, load_model
@@ -13,13 +14,23 @@ from onnxshift.graph.parse import Parsed
 from onnxshift.graph.read import is_op, label
 from onnxshift.graph.save import to_proto
 from onnxshift.report import Refusal, Report
-from onnxshift.rewrite import blur, conv_blur_pool, deform_conv, fold, gather_form, layout, openmmlab
+from onnxshift.rewrite import (
+    blur,
+    conv_blur_pool,
+    deform_conv,
+    dialects,
+    fold,
+    gather_form,
+    layout,
+    openmmlab,
+)
 from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.lowering import lower_ir
 from onnxshift.rewrite.prepare import prepare
+from onnxshift.spec.dialects import full_name
 
 # Each turns one kind of graph into our deformable nodes.
-_FAMILIES = (openmmlab.apply, gather_form.apply, deform_conv.apply)
+_FAMILIES = (dialects.apply, openmmlab.apply, gather_form.apply, deform_conv.apply)
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NESTED = "a graph around or inside its own has this op too, and ONNX Runtime would mix up the two bodies"
 
@@ -61,36 +72,42 @@ def optimize_ir(model: ir.Model, *, fuse_blocked: bool = False, fuse_convs: bool
     return _fuse(model, fuse_blocked, fuse_convs).report(model)
 
 
-def lower(model: ModelSource, deform_conv: bool = True) -> onnx.ModelProto:
+def lower(model: ModelSource, deform_conv: bool = True, *, slice_pads: bool = False) -> onnx.ModelProto:
     """Returns the model in standard ops only, with no functions and no custom domain.
 
     It takes whatever `optimize` takes. Without `deform_conv`, GridSample and MatMul stand in for DeformConv.
+    With `slice_pads`, Slice and Concat stand in for every reflect or wrap Pad.
     """
-    return to_proto(load_lowered(model, deform_conv))
+    return to_proto(load_lowered(model, deform_conv, slice_pads=slice_pads))
 
 
-def load_lowered(source: ModelSource, deform_conv: bool = True) -> ir.Model:
+def load_lowered(source: ModelSource, deform_conv: bool = True, *, slice_pads: bool = False) -> ir.Model:
     """`lower`, with large weights left on disk."""
     model = load_model(source)
-    _fuse(model)
-    lower_ir(model, deform_conv)
-    left = {
-        f"{node.domain}::{node.op_type}".removeprefix("::")
+    journal = _fuse(model)
+    lower_ir(model, deform_conv, slice_pads=slice_pads)
+    left = [
+        node
         for node in model.graph.all_nodes()
-        if node.domain not in _STANDARD_DOMAINS or (is_op(node, "DeformConv") and not deform_conv)
-    }
+        if node.domain not in _STANDARD_DOMAINS
+        or is_unknown(node.domain, node.op_type)
+        or (is_op(node, "DeformConv") and not deform_conv)
+    ]
     if left:
-        raise OnnxShiftError(
-            f"cannot lower {', '.join(sorted(left))}: `onnxshift optimize` names what it leaves"
-        )
+        names = ", ".join(sorted({full_name(node.domain, node.op_type) for node in left}))
+        reasons = journal.report(model).explain({node.op_type for node in left})
+        raise OnnxShiftError(f"cannot lower {names}. {reasons}".strip())
     return model
 
 
 def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) -> Journal:
     journal = Journal()
     prepare(model)
+    domains = _domains(model)
     for family in _FAMILIES:
         family(model, journal)
+    for domain in domains - _domains(model) - {""}:
+        model.opset_imports.pop(domain, None)
     blur.apply(model, journal, fuse_blocked)
     if fuse_convs:
         conv_blur_pool.apply(model, journal)
@@ -98,3 +115,7 @@ def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) 
     for finish in (fold.apply, layout.apply, fold.apply):
         finish(model, journal)
     return journal
+
+
+def _domains(model: ir.Model) -> set[str]:
+    return {node.domain for node in model.graph.all_nodes()}

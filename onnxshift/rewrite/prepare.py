@@ -1,20 +1,28 @@
 """Brings a model to the form that the families expect, with its meaning unchanged."""
 
+import contextlib
+
 import onnx_ir as ir
 
 from onnxshift import opset
+from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.branches import take_known_branches
 from onnxshift.graph.edit import set_attributes, set_input
 from onnxshift.graph.read import input_at, is_op
-from onnxshift.rewrite import openmmlab
+from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
+from onnxshift.rewrite import dialects, openmmlab
 
 
 def prepare(model: ir.Model) -> None:
-    """Sorts the nodes, inlines the model's own functions and its known branches, and infers shapes."""
+    """Sorts the nodes, inlines functions and known branches, infers shapes, and leaves the oldest opsets."""
     opset.normalize(model)
-    opset.infer_shapes(model, openmmlab.describe)
+    rules = dialects.describe, openmmlab.describe
+    opset.infer_shapes(model, *rules)
     while take_known_branches(model):
-        opset.infer_shapes(model, openmmlab.describe)
+        opset.infer_shapes(model, *rules)
+    if "" in model.opset_imports:
+        with contextlib.suppress(OnnxShiftError):  # Whatever needs a later opset will ask again, and say why.
+            raise_opset(model, PLAIN_OPSET)
     # A CastLike counts as a reader of the tensor whose type it takes, which would keep that tensor.
     for node in [node for node in model.graph.all_nodes() if is_op(node, "CastLike")]:
         if node.graph is not None and (like := input_at(node, 1)) is not None and like.dtype is not None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -78,7 +79,8 @@ class InferenceSession(StockSession):
             with _without_collection():
                 self.report = self.__open_rewritten(providers, provider_options)
             return
-        self.__load(request.source, providers, provider_options)
+        with _explaining(report):
+            self.__load(request.source, providers, provider_options)
         self.report = report
 
     def __open_rewritten(self, providers: Sequence[Any] | None, provider_options: Any) -> Report:
@@ -91,7 +93,7 @@ class InferenceSession(StockSession):
         while True:
             target = target_of(wanted, trusts_cuda=not notes)
             try:
-                with stages.prepared(request, target) as prepared:
+                with stages.prepared(request, target) as prepared, _explaining(prepared.report):
                     self.__load(prepared.source, providers, provider_options)
             except stages.Unusable as refusal:
                 return self.__open_original(refusal, OnnxShiftError(refusal), providers, provider_options)
@@ -109,7 +111,7 @@ class InferenceSession(StockSession):
             if prepared.source is request.source and not target.prefers_standard:
                 return prepared.report
             if target_of(started, trusts_cuda=not notes) == target:
-                return dataclasses.replace(prepared.report, notes=notes)
+                return dataclasses.replace(prepared.report, notes=prepared.report.notes + notes)
             wanted = started
             if providers:  # Those that failed are not tried, and do not complain, again.
                 providers, provider_options = list(started.items()) or None, None
@@ -151,6 +153,20 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _explaining(report: Report) -> Iterator[None]:
+    """Adds our reasons to the runtime's error, which keeps its class for the programs that catch it."""
+    try:
+        yield
+    except Exception as error:
+        named = set(re.findall(r"\w+", str(error)))
+        custom = {name.rpartition("::")[2] for name in report.unknown}
+        # The runtime stops at the first op that it lacks, and would then lack the others.
+        if reasons := report.explain(named | custom if named & custom else named):
+            error.args = (f"{error}\n{reasons}",)
+        raise
 
 
 def _as_it_is(cause: str) -> Report:

@@ -6,11 +6,13 @@ import math
 import numpy as np
 import onnx
 
+from onnxshift.census import census
 from onnxshift.graph import external, protos
 from onnxshift.graph.parse import Parsed
 from onnxshift.report import Report
+from onnxshift.spec import DOMAIN
+from onnxshift.spec.dialects import is_known
 
-_OUR_DOMAINS = ("ai.onnxshift", "mmcv", "mmdeploy")
 _GATHERS = {"GatherND", "GatherElements"}
 _MAX_TAPS = 13 * 13
 _COPIES = ("Cast", "CastLike", "DequantizeLinear", "Identity")
@@ -24,8 +26,9 @@ def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
     try:
         model = source.look()
         nodes = list(protos.all_nodes(model))
-        op_types = {node.op_type for node in nodes}
-        if not nodes or any(node.domain in _OUR_DOMAINS for node in nodes):
+        ops = {("" if node.domain == "ai.onnx" else node.domain, node.op_type) for node in nodes}
+        op_types = {op_type for _, op_type in ops}
+        if not nodes or any(op[0] == DOMAIN or is_known(*op) for op in ops):
             return None
         if "DeformConv" in op_types or ({"Conv", "Floor"} <= op_types and op_types & _GATHERS):
             return None
@@ -38,9 +41,7 @@ def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
             return None
     except (OSError, LookupError, ValueError, TypeError):
         return None
-    functions = {(function.domain, function.name) for function in model.functions}
-    custom = {(n.domain, n.op_type) for n in nodes if n.domain not in protos.RUNTIME_DOMAINS} - functions
-    return Report(unknown=sorted(f"{domain}::{op_type}" for domain, op_type in custom))
+    return census(ops - {(function.domain, function.name) for function in model.functions})
 
 
 def _may_blur(

@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxshift import opset
+from onnxshift.census import is_unknown
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.constants import held_tensor
 from onnxshift.graph.edit import replace_value
@@ -152,8 +153,9 @@ def _plan(request: Request, target: Target, model: ir.Model, tuning_failure: str
 
 def _rewrite(model: ir.Model, target: Target, plan: _Plan, will_be_saved: bool) -> Report:
     """Leaves our nodes where the target has kernels for them, and standard ones elsewhere."""
-    nodes = list(model.graph.all_nodes())
-    if target.prefers_standard and all(node.domain == "" and node.op_type != "DeformConv" for node in nodes):
+    ops = {(node.domain, node.op_type) for node in model.graph.all_nodes()}
+    is_plain = all(domain == "" and op != "DeformConv" and not is_unknown(domain, op) for domain, op in ops)
+    if target.prefers_standard and is_plain:
         return Report()
     with _overridable(model, plan.shared):
         report = optimize_ir(model, fuse_blocked=not plan.keeps_reorders, fuse_convs=target.on_cpu)

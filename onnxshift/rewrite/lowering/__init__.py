@@ -8,8 +8,8 @@ from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from onnxshift import opset
 from onnxshift.graph.edit import replace_value
-from onnxshift.graph.upgrade import raise_opset
-from onnxshift.rewrite.lowering import blur_pool, deform_conv
+from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
+from onnxshift.rewrite.lowering import blur_pool, deform_conv, pads
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 
@@ -20,18 +20,20 @@ def lower_ir(
     nodes: Sequence[ir.Node] | None = None,
     can_wrap: bool = False,
     use_bodies: bool = True,
+    slice_pads: bool = False,
 ) -> None:
     """Replaces these of our nodes, or all, in place. The standard opset rises only as far as it must.
 
     A wrap border is a Gather unless `can_wrap`: OpenVINO, for one, has no such Pad. Without `use_bodies`, a
-    node stays if its function body is its only standard form.
+    node stays if its function body is its only standard form. With `slice_pads`, no reflect or wrap Pad is
+    left anywhere in the model.
     """
     opset.normalize(model)
     model.functions.clear()
     opset.infer_shapes(model)
     forms, needed, left = _forms(deform_conv), 0, []
     for node in opset.our_nodes(model) if nodes is None else nodes:
-        out = Emitter(node, can_wrap)
+        out = Emitter(node, can_wrap, slice_pads)
         if node.op_type in forms and (y := forms[node.op_type](out)) is not None:
             replace_value(node.outputs[0], y)
             needed = max(needed, out.opset)
@@ -40,6 +42,11 @@ def lower_ir(
     raise_opset(model, max(needed, opset.BODY_OPSET if left else 0))
     for node in left:
         opset.inline_body(node, model.opset_imports[""])
+    if slice_pads and (bordered := pads.border_pads(model)):
+        raise_opset(model, PLAIN_OPSET)
+        opset.infer_shapes(model)
+        for node in bordered:
+            pads.slice_pad(node)
     RemoveUnusedOpsetsPass()(model)
 
 

@@ -13,6 +13,7 @@ from onnxshift.graph.read import is_op, static_shape
 from onnxshift.graph.window import ENDLESS
 from onnxshift.opset import written
 from onnxshift.rewrite.lowering.emitter import Emitter
+from onnxshift.rewrite.lowering.pads import SLICED_MODES, extend, wrap_by_gather
 from onnxshift.spec import DOMAIN
 from onnxshift.spec.blur_pool import border_index
 from onnxshift.spec.op import Shape
@@ -108,7 +109,10 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, A
     for axis, size in enumerate(sizes):
         sides = slice(axis, None, rank)
         too_wide = size is not None and max(grown[sides]) >= size  # Pad does not repeat its rule.
-        if (spec.border in ("reflect", "wrap") and too_wide) or (spec.border == "wrap" and not out.can_wrap):
+        if out.slice_pads and spec.border in SLICED_MODES:
+            x = extend(out, x, axis + 2, size, spec.border, *grown[sides])
+            grown[sides] = [0, 0]
+        elif (spec.border in SLICED_MODES and too_wide) or (spec.border == "wrap" and not out.can_wrap):
             x = _gather(out, x, axis, size, *map(np.array, grown[sides]))
             grown[sides] = [0, 0]
     if any(grown):
@@ -154,6 +158,4 @@ def _gather(
         return out.op(
             "Gather", x, border_index(np.arange(-before, size + after), size, out.spec.border), axis=axis + 2
         )
-    length = out.op("Gather", out.op("Shape", x), np.array(axis + 2))
-    index = out.op("Range", out.op("Sub", np.array(0), before), out.op("Add", length, after), np.array(1))
-    return out.op("Gather", x, out.op("Mod", index, length), axis=axis + 2)
+    return wrap_by_gather(out, x, axis + 2, before, after)

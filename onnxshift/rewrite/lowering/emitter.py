@@ -15,9 +15,9 @@ from onnxshift.spec.op import Shape
 class Emitter(Builder):
     """Every form written here is valid from opset 11 up, unless it raises `opset`."""
 
-    def __init__(self, node: ir.Node, can_wrap: bool) -> None:
+    def __init__(self, node: ir.Node, can_wrap: bool, slice_pads: bool = False) -> None:
         super().__init__(node, dtype_of(node))
-        self.op_type, self.can_wrap = node.op_type, can_wrap
+        self.op_type, self.can_wrap, self.slice_pads = node.op_type, can_wrap, slice_pads
         self.spec: Any = read_spec(node)
         self.inputs: list[Any] = [present(value) for value in node.inputs]
         self.inputs += [None] * (len(self.spec.INPUTS) - len(self.inputs))
