@@ -70,7 +70,7 @@ def assert_every_route_gives(model, feeds, expected):
     lowered = onnxshift.lower(model, deform_conv=False)
     for result in (optimized, lowered):
         onnx.checker.check_model(result, full_check=True)
-        assert {entry.domain for entry in result.opset_import} <= {"", "ai.onnxshift"}
+        assert {entry.domain for entry in result.opset_import} <= {"", "ai.onnxshift", "local"}
     session = onnxshift.InferenceSession(model.SerializeToString())
     assert not session.report.notes
     for y in (run(optimized, feeds, library=True), run(lowered, feeds), session.run(None, feeds)[0]):

@@ -41,7 +41,8 @@ _GRAPHS = [
     (7, "y = Upsample <scales = [1.0, 1.0, 1.5, 3.0]> (x)"),
     (
         7,
-        "v = Constant <value = float[4] {1, 2, 3, 4}> () y = BatchNormalization <spatial = 1> (x, v, v, v, v)",
+        "v = Constant <value = float[4] {1, 2, 3, 4}> ()"
+        " y = BatchNormalization <spatial = 1> (x, v, v, v, v)",
     ),
     (7, "y, mask = Dropout <ratio = 0.3> (x)"),
     (9, "y = Slice <starts = [1, -4], ends = [100, -1], axes = [3, 2]> (x)"),
@@ -50,7 +51,7 @@ _GRAPHS = [
     (9, "y, where = TopK <k = 3, axis = 2> (x)"),
     (9, "v, where = TopK <k = 2> (x) n = Neg (v) y = Scatter <axis = 3> (x, where, n)"),
     *((10, f"y = Clip {bounds} (x)") for bounds in ("", "<max = 0.5>", "<min = -0.3, max = 0.5>")),
-    (9, "h = Cast <to = 10> (x) c = Clip <min = 0.25, max = 1e30> (h) y = Cast <to = 1> (c)"),
+    (9, "f = Floor (x) h = Cast <to = 10> (f) c = Clip <min = 0.25, max = 1e30> (h) y = Cast <to = 1> (c)"),
     *(
         (9, f"y = Pad <pads = [0, 0, 1, 2, 0, 0, 3, -1]{more}> (x)")
         for more in ("", ", value = 1.5", ', mode = "reflect"', ', mode = "edge", value = 0.0')

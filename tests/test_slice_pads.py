@@ -55,7 +55,8 @@ def test_widths_that_only_a_run_tells(mode):
 def test_an_old_pad_in_a_branch():
     body = """y = If (flag) <
         then_branch = a () => (float[] t) { t = Pad <mode = "reflect", pads = [0, 0, 1, 2, 0, 0, 3, 0]> (x) },
-        else_branch = b () => (float[] e) { e = Pad <mode = "reflect", pads = [0, 0, 0, 0, 0, 0, 0, 0]> (x) }>"""
+        else_branch = b () => (float[] e) {
+            e = Pad <mode = "reflect", pads = [0, 0, 0, 0, 0, 0, 0, 0]> (x) }>"""
     model = build(body, X.shape, opset=9, inputs=", bool flag")
     for flag, expected in ((True, padded(X, [0, 0, 1, 2, 0, 0, 3, 0], "reflect")), (False, X)):
         assert_gives(model, {"x": X, "flag": np.array(flag)}, expected)

@@ -113,7 +113,7 @@ def _keep_sampling(node: ir.Node) -> None:
         elif known is None or (known < 1).any():  # One node shrinks some axes, and one enlarges the others.
             op, one = Builder(node).op, np.ones(1, np.float32)
             shrinking = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
-            smaller = op("Resize", x, no_region, op("Min", scales, one), **shrinking)  # type: ignore[arg-type]
+            smaller = op("Resize", x, no_region, op("Min", scales, one), **shrinking)
             scales = op("Max", scales, one)
             set_input(node, 0, smaller)
     node.op_type = "Resize"

@@ -35,7 +35,7 @@ def describe(node: ir.Node) -> list[Described] | None:
     if x.shape and shape.is_unknown_dim(0):
         shape[0] = x.shape[0]
     dtype = dtype_of(node)
-    return [(dtype and ir.TensorType(dtype), shape)]
+    return [(ir.TensorType(dtype) if dtype else None, shape)]
 
 
 def _rewrite(model: ir.Model, dialect: Dialect, node: ir.Node, journal: Journal) -> None:

@@ -10,11 +10,11 @@ from onnxshift.graph.build import Builder, Operand
 from onnxshift.graph.constants import constant, partial
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.read import attribute, input_at, is_op, label, static_dim, static_shape
-from onnxshift.graph.window import ENDLESS
 
 SLICED_MODES = ("reflect", "wrap")
 # Some mobile runtimes have no negative step, so a reflection up to this wide takes its rows one by one.
 _MAX_SINGLE_ROWS = 8
+_END = 2**63 - 1  # With a smaller one, OpenVINO takes a Slice from the end of a dynamic axis as empty.
 
 
 def border_pads(model: ir.Model) -> list[ir.Node]:
@@ -35,7 +35,7 @@ def slice_pad(node: ir.Node) -> None:
             continue
         size, start, cut = static_dim(node.inputs[0], axis), max(-before, 0), max(-after, 0)
         if start or cut:
-            x, size = build.op("Slice", x, [start], [-cut or ENDLESS], [axis]), size and size - start - cut
+            x, size = build.op("Slice", x, [start], [-cut or _END], [axis]), size and size - start - cut
         x = extend(build, x, axis, size, mode, max(before, 0), max(after, 0))
     replace_value(node.outputs[0], build.op("Identity", x) if x is node.inputs[0] else x)
 
@@ -47,7 +47,7 @@ def extend(
     if not before and not after:
         return x
     if mode == "wrap" or size == 1:
-        heads = [_cycle(build, x, axis, size, -before, ENDLESS)] if before else []
+        heads = [_cycle(build, x, axis, size, -before, _END)] if before else []
         tails = [_cycle(build, x, axis, size, 0, after)] if after else []
         return build.op("Concat", *heads, x, *tails, axis=axis)
     first, last = (min(width, size - 1) if size and size > 0 else width for width in (before, after))
@@ -87,11 +87,11 @@ def _extend_by_computed(build: Builder, x: ir.Value, axis: int, mode: str, sides
         return wrap_by_gather(build, x, axis, *(op("Gather", side, np.array(0)) for side in (before, after)))
 
     def backwards(start: Operand, end: Operand) -> ir.Value:
-        return op("Slice", op("Slice", x, start, end, [axis]), [-1], [-ENDLESS], [axis], [-1])
+        return op("Slice", op("Slice", x, start, end, [axis]), [-1], [-_END], [axis], [-1])
 
     # Each strip includes the edge until it is reversed: runtimes disagree on reversing nothing.
     head = op("Slice", backwards([0], op("Add", before, [1])), [0], [-1], [axis])
-    tail = op("Slice", backwards(op("Sub", [-1], after), [ENDLESS]), [1], [ENDLESS], [axis])
+    tail = op("Slice", backwards(op("Sub", [-1], after), [_END]), [1], [_END], [axis])
     return op("Concat", head, x, tail, axis=axis)
 
 
