@@ -228,7 +228,7 @@ def test_torchvisions_stand_in_is_no_mask(making):
     body = f'{size} {making} y = DeformConv (x, w, o, "", m)'
     model = build(body, ("N", 4, 5, 4), inputs=", float[N,18,3,2] o", w=w, one=[1], zero=0.0)
     expected = mmcv_conv(*feeds.values(), 1, w, 1, 0, 1, 1, 1)
-    assert assert_every_route_gives(model, feeds, expected) == ["DeformConv"]
+    assert_every_route_gives(model, feeds, expected)
 
 
 def test_a_flat_mask_that_is_not_zero_is_an_error():

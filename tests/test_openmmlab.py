@@ -252,7 +252,7 @@ def test_shapes_and_types_reach_the_end_of_a_chain():
         (node("mmcv::MMCVDeformRoIPool", "x x"), "lacks the attribute pooled_height"),
         (node("mmcv::MMCVDeformRoIPool", "x x", **ROI | {"sampling_ratio": 1e6}), "sampling_ratio"),
         (node("mmcv::MMCVDeformRoIPool", "x x", **ROI | {"sampling_ratio": np.nan}), "sampling_ratio"),
-        (node("mmcv::MMCVDeformConv2d", "x x x", **CONV | {"groups": "2"}), "groups"),
+        (node("mmcv::MMCVDeformConv2d", "x x x", **CONV | {"groups": "two"}), "groups"),
         (node("mmcv::grid_sampler", "x x", **SAMPLER | {"padding_mode": 3}), "not 0, 1 or 2"),
         (dcnv3_node("x x x", "y", (3, 3), (1, 1), (1, 1), (1, 1), 2, 3, 1.0), "number of channels"),
         (dcnv3_node("x x x", "y", (1, 1), (1, 1), (0, 0), (1, 1), 2, 1, 1.0, remove_center=1), "no tap"),

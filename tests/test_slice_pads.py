@@ -72,6 +72,14 @@ def test_the_border_of_a_blur(padding, border, dynamic):
     assert ops == {"Slice", "Concat", "Conv"} or (dynamic and "auto_pad" in padding)
 
 
+def test_a_pad_inside_a_function_body():
+    x, blur = X.astype(np.float64), {"kernel_shape": [3, 3], "border": "reflect"}
+    model = models.blur_pool(x.shape, fused=True, dynamic=True, dtype="float64", **blur)
+    result = lowered(model, slice_pads=True)
+    assert not [each for node in all_nodes(result) for each in node.attribute if each.s == b"reflect"]
+    np.testing.assert_allclose(run(result, {model.graph.input[0].name: x}), reference.blur_pool(x, **blur))
+
+
 def test_unknown_axes_are_refused():
     model = build('y = Pad <mode = "wrap"> (x, p, "", axes)', inputs=", int64[1] axes", p=[1, 1])
     with pytest.raises(OnnxShiftError, match="its axes are not known"):

@@ -49,7 +49,7 @@ def _step_back(value: ir.Value, axis: int, rank: int) -> tuple[ir.Value, tuple[i
             window = read_window(node)
         except Declined:
             return None
-        is_plain = window.rank == rank and not window.ceil_mode and not window.same
+        is_plain = window.rank == rank and not window.ceil_mode and not window.pads_by_size
         return (source, window.size_rule(axis)) if is_plain else None
     if is_op(node, "Add", "Div", "Mul", "Sub"):
         maps = [x for x in node.inputs if x is not None and not _is_broadcast(x, axis - rank)]

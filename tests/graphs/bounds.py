@@ -10,6 +10,8 @@ import numpy as np
 
 # One rounding of an accumulator, which is float32 in float16 too. The margin covers errors of errors.
 ROUNDING = 1.01 * 2.0**-24
+# The runtime's sigmoid, tanh and exponential are rational or polynomial approximations.
+APPROXIMATION = 8 * ROUNDING
 # A weight may be factored, scaled by the nodes that follow, and multiplied out again.
 WEIGHT_ROUNDINGS = 8
 
@@ -121,3 +123,7 @@ def cast(x: Bounded, dtype: np.dtype) -> Bounded:
     if not x.error.any() and np.array_equal(value, value.astype(dtype)):
         return exact(value.astype(dtype))
     return rounded(value, x.error, np.abs(value) + x.error, dtype)
+
+
+def sigmoid(x: Bounded) -> Bounded:
+    return monotone(lambda part: 1 / (1 + np.exp(-part)), x, absolute=APPROXIMATION)

@@ -17,9 +17,16 @@ from tests.graphs.evaluate import Evaluator, Values
 Shape = tuple[int, ...]
 Pattern = Callable[["Builder", str], str]
 
-DOMAINS = ("ai.onnxshift", "local", "mmcv", "mmdeploy")
+DOMAINS = ("ai.onnxshift", "local", "mmcv", "mmdeploy", "torchvision")
 # The opset from which an attribute is an input.
 _BECOMES_INPUT = {"ReduceMean": 18, "Split": 13, "Squeeze": 13, "Unsqueeze": 13}
+# The opset before which all inputs but the first were these attributes.
+_WERE_ATTRIBUTES = {
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Slice": (10, ("starts", "ends", "axes")),
+}
+_FIRST_OPSET = {"Equal": 11, "Mod": 10}  # For the types that patterns give them.
 
 
 @dataclasses.dataclass
@@ -47,7 +54,7 @@ class Builder:
         self.random, self.arrays = random.Random(seed), np.random.default_rng(seed)
         self.patterns = patterns
         self.opset = min(
-            self.pick(11, 12, 13, 14, 15, 16, 17, 18, 18, *[19, 20, 21] * 3, 22, 23), newest_opset
+            self.pick(9, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 18, *[19, 20, 21] * 3, 22, 23), newest_opset
         )
         self.dtype = np.dtype(np.float16 if self.chance(0.15) else np.float32)
         self.rank = self.pick(1, 3, *[2] * 10)
@@ -195,12 +202,28 @@ class Builder:
         """Adds a node. An input is a name, None, or a constant's value. None leaves an attribute out."""
         if self.opset >= _BECOMES_INPUT.get(op_type, np.inf):
             inputs = (*inputs, attributes.pop("split" if op_type == "Split" else "axes"))
+        if self.opset < _FIRST_OPSET.get(op_type, 0):
+            raise ValueError("the opset has no such op")
+        if op_type in _WERE_ATTRIBUTES and self.opset < _WERE_ATTRIBUTES[op_type][0]:
+            inputs, attributes = inputs[:1], attributes | self._as_attributes(op_type, inputs[1:])
         names = [x if isinstance(x, str) else "" if x is None else self.constant(x) for x in inputs]
         while names and not names[-1]:
             names.pop()
         results = [self.name() for _ in range(outputs)]
         self.add(helper.make_node(op_type, names, results, **attributes))
         return results if outputs > 1 else results[0]
+
+    def _as_attributes(self, op_type: str, operands: Sequence[Any]) -> dict[str, Any]:
+        arrays = [self._fixed(x) if isinstance(x, str) else x for x in operands]
+        names = _WERE_ATTRIBUTES[op_type][1]
+        if any(array is not None for array in arrays[len(names) :]):
+            raise ValueError("the opset has no such operand")
+        return {name: np.asarray(array).tolist() for name, array in zip(names, arrays, strict=False)}
+
+    def _fixed(self, name: str) -> np.ndarray:
+        if not any(name in scope.constants.values() for scope in self.scopes):
+            raise ValueError("an attribute cannot be computed")
+        return self.values[0][name].value
 
     def add(self, node: onnx.NodeProto) -> None:
         for values in self.values:

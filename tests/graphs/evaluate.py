@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tests.graphs import dialects
 from tests.graphs.bounds import Bounded, exact
 from tests.graphs.case import Feed, meaning, opset_of
 from tests.graphs.rules import RULES
@@ -13,7 +14,7 @@ from tests.graphs.sampling import with_leak
 
 Values = dict[str, Bounded]
 
-_DEFORM_CONVS = ("DeformConv", "MMCVDeformConv2d", "MMCVModulatedDeformConv2d", "TRTDCNv3")
+_DEFORM_CONVS = ("DeformConv", "TRTDCNv3", *dialects.RULES)
 
 
 def evaluate(model: onnx.ModelProto, feed: Feed, leaks: bool = False) -> Values:

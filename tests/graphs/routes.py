@@ -26,7 +26,7 @@ def stock(model: bytes, optimizes: bool = True) -> onnxruntime.InferenceSession:
 
 
 def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
-    """Each runs with the runtime's default optimizations. `lower` writes DeformConv on odd turns."""
+    """Each runs with the runtime's default optimizations. `lower` takes its options in turn."""
     model = case.model.SerializeToString()
 
     @functools.cache
@@ -47,7 +47,7 @@ def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
         ),
         "optimize, without the library": lambda: stock(optimized()),
         "lower" if deform_conv else "lower, without DeformConv": lambda: stock(
-            onnxshift.lower(model, deform_conv).SerializeToString()
+            onnxshift.lower(model, deform_conv, slice_pads=turn % 4 > 1).SerializeToString()
         ),
     }
     # Where the original needs the runtime's DeformConv, the function body may too.

@@ -7,11 +7,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from onnxshift import reference
-from tests.graphs import bounds, sampling, windows
-from tests.graphs.bounds import ROUNDING, Bounded, exact, monotone
-
-# The runtime's sigmoid, tanh and exponential are rational or polynomial approximations.
-_APPROXIMATION = 8 * ROUNDING
+from tests.graphs import bounds, dialects, sampling, windows
+from tests.graphs.bounds import APPROXIMATION, Bounded, exact, monotone
 
 
 def _ints(given: Bounded | list[int]) -> list[int]:
@@ -19,9 +16,15 @@ def _ints(given: Bounded | list[int]) -> list[int]:
     return given.value.tolist() if isinstance(given, Bounded) else given
 
 
-def _pad(x, pads, fill=None, axes=None, *, mode="constant"):
+def _bounded(given: Bounded | float | None, dtype: np.dtype) -> Bounded | None:
+    """Reads a number that is an attribute in one opset and an input in the next."""
+    return exact(dtype.type(given)) if isinstance(given, float) else given
+
+
+def _pad(x, pads, value=None, axes=None, *, mode="constant"):
+    fill = _bounded(value, x.dtype)
     sides = np.zeros((2, len(x.shape)), int)
-    sides[:, _ints(axes) if axes else slice(None)] = pads.value.reshape(2, -1)
+    sides[:, _ints(axes) if axes else slice(None)] = np.reshape(_ints(pads), (2, -1))
     sides = sides.ravel().tolist()
     value = windows.pad(x.value, sides, mode, fill.value.item() if fill else 0)
     return Bounded(value, windows.pad(x.error, sides, mode, fill.error.item() if fill else 0), x.dtype)
@@ -30,7 +33,7 @@ def _pad(x, pads, fill=None, axes=None, *, mode="constant"):
 def _slice(x, starts, ends, axes, steps=None):
     index = [slice(None)] * len(x.shape)
     for at, axis in enumerate(_ints(axes)):
-        index[axis] = slice(starts.value[at], ends.value[at], steps and steps.value[at])
+        index[axis] = slice(_ints(starts)[at], _ints(ends)[at], steps and steps.value[at])
     return x.moved(lambda part: part[tuple(index)])
 
 
@@ -58,7 +61,17 @@ def _batch_norm(x, *parameters, epsilon=1e-5):
     return bounds.add(bounds.multiply(x, scale), shift)
 
 
-def _clip(x, low=None, high=None):
+def _resize(x, scales, *, mode):
+    """Upsample and the first Resize, as far as patterns use them: whole scales and the nearest pixel."""
+    assert mode == "nearest"
+    for axis, scale in enumerate(scales.value.astype(int)):
+        x = x.moved(functools.partial(np.repeat, repeats=scale, axis=axis))
+    return x
+
+
+def _clip(x, low=None, high=None, **attributes):
+    if attributes:
+        low, high = (_bounded(attributes.get(name), x.dtype) for name in ("min", "max"))
     low, high = (limit or exact(x.dtype.type(end)) for limit, end in ((low, -np.inf), (high, np.inf)))
     for function, limit in ((np.maximum, low), (np.minimum, high)):
         x = x.finite() if np.isnan(limit.value) else monotone(function, x, limit, stores=0)
@@ -75,7 +88,7 @@ def _softmax(x, *, axis, flattens=False):
     shifted = bounds.subtract(x, exact(x.value.max(axes, keepdims=True)))
     value = np.exp(shifted.value) / np.exp(shifted.value).sum(axes, keepdims=True)
     spread = np.expm1(2 * shifted.error.max(axes, keepdims=True))
-    error = (value + _APPROXIMATION) * spread + _APPROXIMATION
+    error = (value + APPROXIMATION) * spread + APPROXIMATION
     return bounds.rounded(value, error, value + error, x.dtype, 4, value.size // np.sum(value, axes).size)
 
 
@@ -114,11 +127,7 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "LeakyRelu": _leaky_relu,
     "Max": lambda *parts: monotone(np.maximum, *parts, stores=0),
     "MaxPool": windows.max_pool,
-    "MMCVDeformConv2d": sampling.mmcv_deform_conv,
     "MMCVDeformRoIPool": sampling.mmcv_roi_pool,
-    "MMCVModulatedDeformConv2d": lambda x, offset, mask, w, bias=None, **attributes: (
-        sampling.mmcv_deform_conv(x, offset, w, bias, mask, **attributes)
-    ),
     "Mod": lambda a, b: exact(a.value % b.value),
     "Mul": bounds.multiply,
     "Neg": bounds.negate,
@@ -126,18 +135,21 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "ReduceMean": lambda x, axes: bounds.mean(x, tuple(_ints(axes))),
     "Relu": lambda x: monotone(lambda part: np.maximum(part, 0), x, stores=0),
     "Reshape": _reshape,
+    "Resize": _resize,
     "Shape": lambda x, start=0: exact(np.array(x.shape[start:], np.int64)),
-    "Sigmoid": lambda x: monotone(lambda part: 1 / (1 + np.exp(-part)), x, absolute=_APPROXIMATION),
+    "Sigmoid": bounds.sigmoid,
     "Slice": _slice,
     "Softmax": _softmax,
     "Split": _split,
     "Sqrt": lambda x: monotone(np.sqrt, x, stores=2),
     "Squeeze": lambda x, axes: x.moved(lambda part: part.squeeze(tuple(_ints(axes)))),
     "Sub": bounds.subtract,
-    "Tanh": lambda x: monotone(np.tanh, x, absolute=_APPROXIMATION),
+    "Tanh": lambda x: monotone(np.tanh, x, absolute=APPROXIMATION),
     "Tile": lambda x, repeats: x.moved(lambda part: np.tile(part, repeats.value)),
     "Transpose": lambda x, perm: x.moved(lambda part: part.transpose(perm)),
     "TRTDCNv3": sampling.dcnv3,
     "Unsqueeze": lambda x, axes: x.moved(lambda part: np.expand_dims(part, tuple(_ints(axes)))),
+    "Upsample": _resize,
     "Where": _where,
+    **dialects.RULES,
 }

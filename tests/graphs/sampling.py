@@ -71,12 +71,6 @@ def _sample_weights(offset: Bounded, sizes, kernel, *, offset_group, strides=(),
     return weights, widest, lost
 
 
-def mmcv_deform_conv(x, offset, w, bias=None, mask=None, *, stride, padding, dilation, groups, **rest):
-    pads = (padding[::2] if len(padding) == 4 else padding) * 2
-    geometry = {"strides": stride, "dilations": dilation, "pads": pads}
-    return deform_conv(x, w, offset, bias, mask, group=groups, offset_group=rest["deform_groups"], **geometry)
-
-
 def dcnv3(x, offset, mask, *, group, group_channels, offset_scale, remove_center=0, **sizes) -> Bounded:
     """Restates the node as a standard depthwise DeformConv."""
     kernel, strides, dilations, pads = (

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxshift.errors import Declined
 from onnxshift.graph.read import attribute
 from onnxshift.spec.dialects import IGNORED, SETTINGS, Dialect
+from onnxshift.spec.op import MAX_SIZE
 
 _PAIRS = ("stride", "padding", "dilation", "kernel_size")
 _SHOWN = 60
@@ -72,9 +73,9 @@ def _info(node: ir.Node) -> dict[str, Any]:
 def _integers(name: str, value: Any) -> list[int]:
     """YOLACT++'s export writes its numbers as text."""
     if isinstance(value, str) and value.isdecimal() and len(value) < _SHOWN:
-        return [int(value)]
+        value = int(value)
     values = value.ravel().tolist() if isinstance(value, np.ndarray) else value
     values = values if isinstance(values, list) else [values]
-    if not all(isinstance(each, int) for each in values):
-        raise Declined(f"its {name} is {repr(values)[:_SHOWN]}, not whole numbers")
+    if not all(isinstance(each, int) and abs(each) <= MAX_SIZE for each in values):
+        raise Declined(f"its {name} is {repr(values)[:_SHOWN]}, not whole numbers up to 2^29")
     return list(map(int, values))

@@ -1,6 +1,7 @@
-"""Deformable convolutions: the standard op, the Gather form, and the nodes of mmcv and InternImage."""
+"""Deformable convolutions: the standard op, the Gather form, and the custom nodes of other projects."""
 
 import dataclasses
+import json
 import math
 
 import numpy as np
@@ -11,6 +12,8 @@ from onnxshift import models
 from tests.graphs.builder import Builder, Shape
 from tests.graphs.case import mark_spelling
 from tests.graphs.patterns.layers import conv, epilogue, require, to_first, to_last
+
+_CUSTOM_NAMES = {"stride": "strides", "padding": "pads", "dilation": "dilations"}
 
 
 @dataclasses.dataclass
@@ -100,19 +103,53 @@ def gather_form(g: Builder, x: str) -> str:
 
 def mmcv(g: Builder, x: str) -> str:
     layer, is_modulated = _Layer.draw(g, x, is_symmetric=True), g.chance(0.6)
-    (weights, bias), (offset, mask) = layer.weights(g, x), layer.fields(g, x, layer.samples, is_modulated)
+    # As in DBNet, the offsets may be predicted at the input's size.
+    dense = dataclasses.replace(layer, geometry=layer.geometry | {"strides": [1, 1]})
+    weights, bias = layer.weights(g, x)
+    offset, mask = g.pick(layer, dense).fields(g, x, layer.samples, is_modulated)
     height, width = layer.geometry["pads"][:2]
     attributes = {
-        "domain": g.pick("mmcv", "mmdeploy"),
+        "domain": g.pick("mmcv", "mmdeploy", ""),
         "stride": layer.geometry["strides"],
         "dilation": layer.geometry["dilations"],
         "padding": [height, width] if is_modulated or g.chance(0.5) else [height, height, width, width],
         "groups": layer.group,
-        "deform_groups": layer.offset_group,
+        g.pick("deform_groups", "deformable_groups"): layer.offset_group,
     }
     if is_modulated:
         return epilogue(g, g.op("MMCVModulatedDeformConv2d", x, offset, mask, weights, bias, **attributes))
     return epilogue(g, g.op("MMCVDeformConv2d", x, offset, weights, **attributes))
+
+
+def dcnv2(g: Builder, x: str) -> str:
+    layer = _Layer.draw(g, x, is_symmetric=True)
+    pairs = {name: layer.geometry[key][:2] for name, key in _CUSTOM_NAMES.items()}
+    settings = {
+        name: pair[0] if len(set(pair)) == 1 and g.chance(0.4) else pair for name, pair in pairs.items()
+    }
+    settings[g.pick("deform_groups", "deformable_groups", "deformable_group")] = layer.offset_group
+    if layer.group > 1 or g.chance(0.5):
+        settings[g.pick("group", "groups")] = layer.group
+    if g.chance(0.6):
+        op_type = g.pick("DCN", "DCNv2", "_DCNv2", "ModulatedDeformConv2d")
+        fields = layer.fields(g, x, layer.samples, has_mask=True)
+        return epilogue(g, g.op(op_type, x, *fields, *layer.weights(g, x), **settings))
+    inputs = x, conv(g, x, 3 * layer.samples, layer.kernel, **layer.geometry), *layer.weights(g, x)
+    if g.chance(0.5):
+        return epilogue(g, g.op("DCNv2_TRT", *inputs, **settings))
+    node = helper.make_node("Plugin", [name or "" for name in inputs], [g.name()], info=json.dumps(settings))
+    node.attribute.append(helper.make_attribute("name", "DCNv2"))
+    g.add(node)
+    return epilogue(g, node.output[0])
+
+
+def torchvision(g: Builder, x: str) -> str:
+    layer = _Layer.draw(g, x, is_symmetric=True)
+    (weights, bias), (offset, mask) = layer.weights(g, x), layer.fields(g, x, layer.samples, g.chance(0.5))
+    sizes = [size for key in _CUSTOM_NAMES.values() for size in layer.geometry[key][:2]]
+    scalars = [g.constant(n, may_be_fed=False) for n in (*sizes, layer.group, layer.offset_group, bool(mask))]
+    inputs = x, weights, offset, mask or np.zeros((1, 1)), bias or np.zeros(g.shapes(weights)[0][0])
+    return epilogue(g, g.op("deform_conv2d", *inputs, *scalars, domain="torchvision"))
 
 
 def dcnv3(g: Builder, x: str) -> str:

@@ -1,5 +1,6 @@
 """Ops that no rewrite is after. Several change their form or meaning when the opset rises."""
 
+import numpy as np
 from onnx import helper
 
 from tests.graphs.builder import Builder
@@ -31,6 +32,12 @@ def strided(g: Builder, x: str) -> str:
     if g.chance(0.3):
         return g.op("MaxPool", x, kernel_shape=kernel, **attributes)
     return epilogue(g, conv(g, x, g.pick(1, 3, 4, 8, 16), g.pick(kernel), **attributes))
+
+
+def upsample(g: Builder, x: str) -> str:
+    require(g.opset < 11 and np.prod(g.shapes(x)[0][2:]) < 200)
+    scales = g.constant(np.array([1, 1, *g.per_axis(1, 2, 2, 3)], np.float32), may_be_fed=False)
+    return g.op("Upsample" if g.opset == 9 else "Resize", x, scales, mode="nearest")
 
 
 def gate(g: Builder, x: str) -> str:
