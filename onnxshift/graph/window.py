@@ -43,7 +43,7 @@ class Window:
         return self.same is not None and max(self.strides) > 1
 
     def size_rule(self, axis: int) -> tuple[int, int]:
-        """`(shift, stride)`: without `pads_by_size` or `ceil_mode`, `n` pixels become `(n + shift) // stride`."""
+        """`(shift, stride)`: without `pads_by_size` or `ceil_mode`, `n` becomes `(n + shift) // stride`."""
         stride = self.strides[axis]
         return self.pads[axis] + self.pads[self.rank + axis] - self.spans[axis] + stride, stride
 
