@@ -159,6 +159,16 @@ def test_the_reason_survives_when_another_layer_is_fused():
         onnxshift.InferenceSession(model.SerializeToString())
 
 
+@pytest.mark.parametrize("op", ["DCNv2", "DeformConv"])
+def test_a_layer_in_a_branch_that_never_runs(op):
+    body = f"""y = If (never) <then_branch = a () => (float[] t) {{ t = {op} (x, w, x) }},
+        else_branch = b () => (float[] e) {{ e = Neg (x) }}>"""
+    model, x = build(body, opset=17, never=False), noise(2, 4, 9, 8).astype(np.float32)
+    np.testing.assert_array_equal(run(onnxshift.optimize(model), {"x": x}), -x)
+    session = onnxshift.InferenceSession(model.SerializeToString())
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)
+
+
 def flat(field, height, width):
     batch, channels = field.shape[:2]
     return field.reshape(batch, -1)[:, : channels * height * width].reshape(batch, channels, height, width)

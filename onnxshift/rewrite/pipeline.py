@@ -26,7 +26,7 @@ from onnxshift.rewrite import (
 )
 from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.lowering import lower_ir
-from onnxshift.rewrite.prepare import prepare
+from onnxshift.rewrite.prepare import lost_layers, prepare
 from onnxshift.spec.dialects import full_name
 
 # Each turns one kind of graph into our deformable nodes.
@@ -38,7 +38,7 @@ _NESTED = "a graph around or inside its own has this op too, and ONNX Runtime wo
 def optimize(model: ModelSource) -> onnx.ModelProto:
     """Returns the model with its blurs and deformable layers as `ai.onnxshift` nodes."""
     optimized, report = optimize_with_report(model)
-    if not report.fused and not opset.has_our_nodes(optimized):
+    if not (report.fused or opset.has_our_nodes(optimized) or lost_layers(optimized)):
         # A trip through the IR adds value_info, so the caller's own message is handed back where it is whole.
         original = Parsed(model).take()
         if not any(map(protos.is_external, protos.all_tensors(original))):
@@ -56,7 +56,7 @@ def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
     if nested:  # With the library, the file must run on a runtime that has no DeformConv.
         lower_ir(model, deform_conv=False, nodes=nested)
     report = journal.report(model)
-    if not report.fused and report.unknown == custom:
+    if not report.fused and report.unknown == custom and not lost_layers(model):
         model = load_model(source)
     if opset.has_our_nodes(model):
         opset.embed(model, standard_deform_conv)

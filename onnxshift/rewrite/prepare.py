@@ -11,6 +11,9 @@ from onnxshift.graph.edit import set_attributes, set_input
 from onnxshift.graph.read import input_at, is_op
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
 from onnxshift.rewrite import dialects, openmmlab
+from onnxshift.spec.dialects import is_known
+
+_LOST_LAYERS = "onnxshift.lost_layers"
 
 
 def prepare(model: ir.Model) -> None:
@@ -18,8 +21,10 @@ def prepare(model: ir.Model) -> None:
     opset.normalize(model)
     rules = dialects.describe, openmmlab.describe
     opset.infer_shapes(model, *rules)
+    layers = _foreign_layers(model)
     while take_known_branches(model):
         opset.infer_shapes(model, *rules)
+    model.meta[_LOST_LAYERS] = _foreign_layers(model) < layers
     if "" in model.opset_imports:
         with contextlib.suppress(OnnxShiftError):  # Whatever needs a later opset will ask again, and say why.
             raise_opset(model, PLAIN_OPSET)
@@ -30,3 +35,12 @@ def prepare(model: ir.Model) -> None:
             set_attributes(node, to=like.dtype.value)
             set_input(node, 1, None)
             node.resize_inputs(1)
+
+
+def lost_layers(model: ir.Model) -> bool:
+    """Tells that a branch which never runs held a layer for which the runtime may refuse the original."""
+    return bool(model.meta.get(_LOST_LAYERS))
+
+
+def _foreign_layers(model: ir.Model) -> int:
+    return sum(is_known(n.domain, n.op_type) or is_op(n, "DeformConv") for n in model.graph.all_nodes())

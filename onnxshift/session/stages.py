@@ -24,6 +24,7 @@ from onnxshift.library import register
 from onnxshift.report import Report
 from onnxshift.rewrite import layout, lower_ir, optimize_ir
 from onnxshift.rewrite.lowering.blur_pool import split_convolutions
+from onnxshift.rewrite.prepare import lost_layers
 from onnxshift.session import handover, keys, tuning
 from onnxshift.session.options import NO_LAYERS, Request, first_cause
 from onnxshift.session.providers import Target
@@ -76,7 +77,7 @@ def _prepare(
         report = _rewrite(model, target, plan, request.saves)
     except OnnxShiftError as refusal:
         raise refusal if was_ours else Unusable(refusal) from None
-    is_changed = was_ours or bool(report.fused)
+    is_changed = was_ours or bool(report.fused) or lost_layers(model)
     why_not_tuned = plan.why_not_tuned or first_cause(
         {
             NO_LAYERS: not is_changed and not request.tune,
