@@ -37,6 +37,7 @@ set(kernel_sources
   simd/gemm.cc
   simd/tile.cc
   blur_pool/bands.cc
+  blur_pool/cpu.cc
   blur_pool/strips.cc
   conv/cpu.cc
   conv/direct.cc

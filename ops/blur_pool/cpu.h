@@ -6,9 +6,7 @@
 
 ONNXSHIFT_TARGET_BEGIN
 
-inline void run_blur(const BlurProblem& problem, void* y, Runtime& runtime) {
-  if (problem.batch > 0 && !blur_in_strips(problem, y, runtime)) blur_in_bands(problem, y, runtime);
-}
+void run_blur(BlurProblem problem, void* y, Runtime& runtime);
 
 class BlurKernel final : public Kernel {
  public:

@@ -43,22 +43,16 @@ struct Convolution3x3 {
   float* y;
 
   int64_t vectors() const { return ceil_div(filters.count, kLanes<float>); }
+  // How many taps lie inside the image, summed over all output pixels.
+  double taps_inside() const { return double(batch) * taps_inside(down) * taps_inside(along); }
+
+ private:
+  static int64_t taps_inside(const DeformAxis& axis) {
+    int64_t count = 0;
+    for (int tap = 0; tap < kSide; ++tap)
+      count += std::max(std::min(axis.output, axis.size + axis.pad - tap) - std::max(axis.pad - tap, 0), 0);
+    return count;
+  }
 };
-
-// Bit t is set if tap t of this output lies inside the image.
-inline int taps_inside(const DeformAxis& axis, int output) {
-  int bits = 0;
-  for (int tap = 0; tap < kSide; ++tap)
-    bits |= (unsigned(output - axis.pad + tap) < unsigned(axis.size)) << tap;
-  return bits;
-}
-
-// How many taps lie inside the image, summed over the outputs of an axis.
-inline int64_t count_taps_inside(const DeformAxis& axis) {
-  int64_t count = 0;
-  for (int tap = 0; tap < kSide; ++tap)
-    count += std::max(std::min(axis.output, axis.size + axis.pad - tap) - std::max(axis.pad - tap, 0), 0);
-  return count;
-}
 
 ONNXSHIFT_TARGET_END

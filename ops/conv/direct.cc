@@ -9,23 +9,42 @@
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
-constexpr int L = kLanes<float>, kKinds = 1 << 2 * kSide;
+constexpr int L = kLanes<float>;
+constexpr int kMostSpans = 2 * kSide + 1;                 // of outputs with the same taps, along an axis
 constexpr int64_t kMostPixels = 192, kFewestPixels = 48;  // in a task
 constexpr int64_t kChunkBytes = kVectorBytes == 64 ? 36 << 10 : 18 << 10;
-constexpr int64_t kCachedBytes = 256 << 10;    // more weights than this are fetched ahead
-constexpr int64_t kTaskMultiplies = 16 << 10;  // of vectors; fewer do not repay waking a thread
+constexpr int64_t kTaskMultiplies = 12 << 10;  // of vectors; fewer do not repay waking a thread
 constexpr int64_t kPlanesInRun = 8;            // more would evict each other, at a pitch of a power of two
+
+// Outputs along one axis that have the same taps inside the image.
+struct Span {
+  int begin, end, first_tap, end_tap;
+};
+
+Span span_from(const DeformAxis& axis, int output) {
+  const int first_tap = std::clamp(axis.pad - output, 0, kSide);
+  const int end_tap = std::clamp(axis.size + axis.pad - output, 0, kSide);
+  const int end = first_tap == kSide                   ? axis.pad - kSide + 1
+                  : end_tap == 0                       ? axis.output
+                  : first_tap == 0 && end_tap == kSide ? axis.size + axis.pad - kSide + 1
+                                                       : output + 1;
+  return {output, std::min(end, axis.output), first_tap, end_tap};
+}
 
 // Where a pixel's window begins in the input, and where the pixel is in the output.
 struct Pixel {
   int64_t x, y;
 };
 
-// Pixels with the same taps, and where each tap is from the start of a window and of a filter.
+// Taps in a row, over which both operands keep their step. It lies so far into a window and into a filter.
+struct Stretch {
+  int64_t x_at, weights_at, taps;
+};
+
 struct Group {
   const Pixel* pixels;
-  int count, taps;
-  int64_t x_at[kTaps], weights_at[kTaps];
+  int count, stretch_count;
+  Stretch stretches[kTaps];
 };
 
 // Some channels of one strip of filters. They come in runs, within which both operands have a constant step.
@@ -37,12 +56,12 @@ struct Chunk {
   int64_t weights_at[kStripVectors], y_at[kStripVectors];
   bool first, last;
   Activation activation;
-  int fetches;  // from the lookahead, for each tap of a run
 };
 
+// Meanwhile it fetches the weights that lie `ahead` bytes from its own.
 template <int Rows, int Vectors>
 __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& group, const Pixel* pixels,
-                                             Lookahead& lookahead) {
+                                             int64_t ahead) {
   RegisterTile<float, Rows, Vectors> tile;
   const auto place = [&](int i, int j) ONNXSHIFT_LAMBDA { return pixels[i].y + chunk.y_at[j]; };
   if (chunk.first) {
@@ -56,11 +75,18 @@ __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& gr
   unroll<Vectors>([&](auto j) ONNXSHIFT_LAMBDA { weights_at[j] = j ? chunk.weights_at[j] : 0; });
   const int64_t x_step = chunk.x_step, weights_step = chunk.weights_step;
   for (int64_t run = 0, left = chunk.channels; left > 0; ++run, left -= chunk.run) {
-    for (int tap = 0; tap < group.taps; ++tap) {
-      for (int n = chunk.fetches; n > 0 && !lookahead.empty(); --n) lookahead.fetch_next();
-      const float* x = chunk.x + (run * chunk.x_run_step + pixels[0].x + group.x_at[tap]);
-      const float* weights = chunk.weights + (run * chunk.weights_run_step + group.weights_at[tap]);
-      for (int64_t k = std::min(left, chunk.run);; x += x_step, weights += weights_step) {
+    for (int index = 0; index < group.stretch_count; ++index) {
+      const Stretch& stretch = group.stretches[index];
+      const float* x = chunk.x + (run * chunk.x_run_step + pixels[0].x + stretch.x_at);
+      const float* weights = chunk.weights + (run * chunk.weights_run_step + stretch.weights_at);
+      for (int64_t k = std::min(left, chunk.run) * stretch.taps;; x += x_step, weights += weights_step) {
+        if constexpr (Rows <= 2) {
+          unroll<Vectors>([&](auto j) ONNXSHIFT_LAMBDA {
+            prefetch<kSecondLevel>(uintptr_t(weights + weights_at[j]) + ahead);
+          });
+        } else if (Vectors > 1) {
+          prefetch<kSecondLevel>(uintptr_t(weights) + ahead);
+        }
         tile.add_products([&](int i) ONNXSHIFT_LAMBDA { return x[x_at[i]]; },
                           [&](int j) ONNXSHIFT_LAMBDA { return load(weights + weights_at[j]); });
         if (--k == 0) break;
@@ -72,6 +98,7 @@ __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& gr
     tile.each([&](int i, int j, auto& sum) ONNXSHIFT_LAMBDA { sum += load(chunk.addend + place(i, j)); });
   if (const Activation activation = chunk.activation; chunk.last && activation.enabled)
     tile.each([&](int, int, auto& sum) ONNXSHIFT_LAMBDA { sum = activate(sum, activation); });
+  // Copies, since a store could alias the originals.
   int64_t columns[Vectors];
   unroll<Vectors>([&](auto j) ONNXSHIFT_LAMBDA { columns[j] = chunk.y_at[j]; });
   float* rows[Rows];
@@ -85,36 +112,32 @@ class Task {
   Task(const Convolution3x3& conv, int64_t first, int count) : conv_(conv) {
     const DeformAxis &down = conv.down, &along = conv.along;
     const Layout &from = conv.x_layout, &to = conv.y_layout;
-    Pixel unsorted[kMostPixels];
-    uint8_t kinds[kMostPixels];
-    int counts[kKinds] = {};
+    Row rows[kMostPixels], *rows_end = rows;
     int64_t image = first / to.pixels;
-    int y = first % to.pixels / along.output, x = first % along.output;
-    for (int index = 0; index < count; x = 0) {
-      const int rows = taps_inside(down, y) << kSide;
-      const int64_t window =
-          image * from.channels * from.pixels + (int64_t{y - down.pad} * along.size - along.pad) * from.block;
-      const int64_t row = image * to.channels * to.pixels + int64_t{y} * along.output * to.block;
-      for (; x < along.output && index < count; ++x, ++index) {
-        unsorted[index] = {window + x * from.block, row + x * to.block};
-        ++counts[kinds[index] = rows | taps_inside(along, x)];
-      }
+    int y = first % to.pixels / along.output;
+    for (int x = first % along.output; count > 0; x = 0) {
+      const int length = std::min(count, along.output - x);
+      const int64_t window = int64_t{y - down.pad} * along.size - along.pad;
+      *rows_end++ = {{image * from.channels * from.pixels + window * from.block,
+                      image * to.channels * to.pixels + int64_t{y} * along.output * to.block},
+                     y,
+                     x,
+                     x + length};
+      count -= length;
       if (++y == down.output) y = 0, ++image;
     }
-    Pixel *next[kKinds], *end = pixels_;
-    for (int kind = 0; kind < kKinds; end += counts[kind++]) {
-      next[kind] = end;
-      if (counts[kind]) add_group(kind, end, counts[kind]);
+    for (Span tall{}; tall.end < down.output;) {
+      tall = span_from(down, tall.end);
+      for (Span wide{}; wide.end < along.output;)
+        add_group(tall, wide = span_from(along, wide.end), rows, rows_end);
     }
-    for (int index = 0; index < count; ++index) *next[kinds[index]]++ = unsorted[index];
   }
 
   void run_strip(int64_t strip) const {
     const Filters& filters = conv_.filters;
     const Layout& from = conv_.x_layout;
-    const int64_t filter = strip * kStripWidth<float>;
+    const int64_t filter = strip * kStripWidth<float>, start = filters.layout().at(0, filter, 0);
     const int vectors = std::min<int64_t>(kStripVectors, conv_.vectors() - strip * kStripVectors);
-    const float* const weights = filters.data + filters.layout().at(0, filter, 0);
 
     Chunk chunk;
     chunk.bias = conv_.bias + filter;
@@ -127,88 +150,95 @@ class Task {
     chunk.weights_step = filters.place(1, 0) * filters.block;
     chunk.weights_run_step = chunk.run * kTaps * filters.block;
     for (int j = 0; j < vectors; ++j) {
-      chunk.weights_at[j] = filters.data + filters.layout().at(0, filter + j * L, 0) - weights;
+      chunk.weights_at[j] = filters.layout().at(0, filter + j * L, 0) - start;
       chunk.y_at[j] = conv_.y_layout.at(0, filter + j * L, 0);
     }
 
-    const int64_t run_bytes =
-        std::max(__builtin_popcount(used_taps_), 1) * chunk.run * vectors * kVectorBytes;
-    const int64_t runs = std::max<int64_t>(kChunkBytes / run_bytes, 1), depth = runs * chunk.run;
-    const bool fetches_ahead = filters.source().bytes > kCachedBytes;
-    Lookahead lookahead;
+    const int64_t taps = std::min(conv_.down.size, kSide) * std::min(conv_.along.size, kSide);
+    const int64_t depth =
+        std::max<int64_t>(kChunkBytes / (taps * chunk.run * vectors * kVectorBytes), 1) * chunk.run;
     for (int64_t channel = 0; channel < filters.channels; channel += depth) {
+      const int64_t here = start + channel * kTaps * filters.block;
       chunk.x = conv_.x + channel * from.pixels;
-      chunk.weights = weights + channel * kTaps * filters.block;
+      chunk.weights = filters.data + here;
       chunk.channels = std::min(depth, filters.channels - channel);
       chunk.first = channel == 0;
       chunk.last = channel + depth >= filters.channels;
-      lookahead.clear();
-      if (fetches_ahead && !chunk.last) queue_next(chunk, runs, vectors, lookahead);
-      chunk.fetches = ceil_div(lookahead.size(), runs * std::max(tile_taps_, 1));
+      // The tiles take turns to fetch one vector's weights for the next chunk.
+      const int64_t next = chunk.last ? filters.layout().at(0, filter + kStripWidth<float>, 0) - here
+                                      : depth * kTaps * filters.block;
+      unsigned turn = 0;
       for (const Group* group = groups_; group != groups_ + group_count_; ++group) {
         for_each_register_tile(group->count, vectors, [&](int row, auto height, auto width) {
-          convolve_tile<height, width>(chunk, *group, group->pixels + row, lookahead);
+          convolve_tile<height, width>(
+              chunk, *group, group->pixels + row,
+              (next + (height > 2 ? chunk.weights_at[turn++ % width] : 0)) * sizeof(float));
         });
       }
     }
   }
 
  private:
-  void add_group(int kind, const Pixel* pixels, int count) {
-    Group& group = groups_[group_count_++];
-    group.pixels = pixels, group.count = count, group.taps = 0;
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const int64_t row = tap / kSide, column = tap % kSide;
-      if (!(kind >> kSide >> row & kind >> column & 1)) continue;
-      group.x_at[group.taps] = (row * conv_.along.size + column) * conv_.x_layout.block;
-      group.weights_at[group.taps++] = tap * conv_.filters.channel_block * conv_.filters.block;
-      used_taps_ |= 1 << tap;
-    }
-    tile_taps_ += ceil_div(count, kTileRows) * group.taps;
-  }
+  // The task's part of one output row.
+  struct Row {
+    Pixel origin;  // of column 0
+    int y, begin, end;
+  };
 
-  // Queues the weights of the chunk after this one.
-  void queue_next(const Chunk& chunk, int64_t runs, int vectors, Lookahead& lookahead) const {
+  void add_group(const Span& tall, const Span& wide, const Row* rows, const Row* rows_end) {
+    const int64_t x_block = conv_.x_layout.block, y_block = conv_.y_layout.block;
+    Pixel *const first = pixels_ + pixel_count_, *next = first;
+    for (const Row* row = rows; row != rows_end; ++row) {
+      if (row->y < tall.begin || row->y >= tall.end) continue;
+      const Pixel origin = row->origin;
+      for (int x = std::max(row->begin, wide.begin), end = std::min(row->end, wide.end); x < end; ++x)
+        *next++ = {origin.x + x * x_block, origin.y + x * y_block};
+    }
+    if (next == first) return;
+    Group& group = groups_[group_count_++];
+    group.pixels = first;
+    pixel_count_ += group.count = next - first;
+    group.stretch_count = 0;
     const Filters& filters = conv_.filters;
-    const int64_t tap_size = chunk.weights_run_step / kTaps;
-    const int used = filters.channel_block > 1 ? used_taps_ : (1 << kTaps) - 1;
-    for (int64_t run = runs; run < 2 * runs; ++run) {
-      for (int tap = 0; tap < kTaps; ++tap) {
-        for (int j = 0; j < vectors && (used >> tap & 1); j += filters.block / L) {
-          lookahead.add(chunk.weights, (chunk.weights_at[j] + (run * kTaps + tap) * tap_size) * sizeof(float),
-                        tap_size * sizeof(float));
-        }
+    const int taps = filters.channel_block > 1 ? wide.end_tap - wide.first_tap : 1;
+    for (int64_t y = tall.first_tap; y < tall.end_tap; ++y) {
+      for (int x = wide.first_tap; x < wide.end_tap; x += taps) {
+        group.stretches[group.stretch_count++] = {(y * conv_.along.size + x) * x_block,
+                                                  (y * kSide + x) * filters.channel_block * filters.block,
+                                                  taps};
       }
     }
   }
 
   const Convolution3x3& conv_;
   Pixel pixels_[kMostPixels];
-  Group groups_[kKinds];
-  int group_count_ = 0;
-  int used_taps_ = 0;  // a bit for each
-  int tile_taps_ = 0;  // summed over the register tiles
+  Group groups_[kMostSpans * kMostSpans];
+  int pixel_count_ = 0, group_count_ = 0;
 };
 
 }  // namespace
 
 void convolve_directly(const Convolution3x3& conv, Runtime& runtime) {
   const int64_t pixels = conv.batch * conv.y_layout.pixels, strips = ceil_div(conv.vectors(), kStripVectors);
-  const double multiplies = double(conv.batch) * count_taps_inside(conv.down) *
-                            count_taps_inside(conv.along) * conv.filters.channels * conv.vectors();
+  // A weight costs about as much to read as two multiplies.
+  const double multiplies = (conv.taps_inside() + 2 * kTaps) * conv.filters.channels * conv.vectors();
   const int64_t wanted = std::clamp<double>(multiplies / kTaskMultiplies, 1, wanted_tasks());
-  // A cut by filters reads no weight twice, so it comes first.
-  const int64_t parts = std::min(strips, wanted);
-  int64_t blocks = std::max(ceil_div(pixels, kMostPixels),
-                            std::min(ceil_div(wanted, parts), ceil_div(pixels, kFewestPixels)));
-  if (wanted > 1 && blocks * parts % 2 && pixels >= 2 * kTileRows) ++blocks;
+  // A cut by filters reads no weight twice, so it comes before smaller blocks of pixels.
+  int64_t blocks = ceil_div(pixels, kMostPixels);
+  const int64_t parts = std::min(strips, ceil_div(wanted, blocks));
+  blocks = std::max(blocks, std::min(wanted / parts, ceil_div(pixels, kFewestPixels)));
+  // Two threads share an even number of tasks evenly, unless the strips differ.
+  const bool uneven = blocks * parts % 2 || (blocks % 2 && conv.vectors() % (parts * kStripVectors));
+  if (wanted > 1 && uneven && pixels >= 2 * kTileRows) ++blocks;
   const int64_t tasks = blocks * parts;
+  const auto edge = [&](int64_t block) { return pixels / blocks * block + std::min(block, pixels % blocks); };
+  // Neighbouring tasks tend to run on one core. They share the larger of the two operands.
+  const bool shares_weights =
+      conv.filters.count * kTaps > pixels && conv.vectors() % (parts * kStripVectors) == 0;
   parallel_ranges(runtime, tasks, wanted > 1 ? 1 : tasks, [&](int64_t begin, int64_t end, Scratch&) {
-    const auto edge = [&](int64_t block) {
-      return pixels / blocks * block + std::min(block, pixels % blocks);
-    };
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t block = index / parts, part = index % parts;
+      const int64_t block = shares_weights ? index % blocks : index / parts;
+      const int64_t part = shares_weights ? index / blocks : index % parts;
       const Task task(conv, edge(block), edge(block + 1) - edge(block));
       for (int64_t strip = strips * part / parts; strip < strips * (part + 1) / parts; ++strip)
         task.run_strip(strip);

@@ -57,9 +57,6 @@ int64_t tiles_in_image(const Convolution3x3& conv) {
   return ceil_div(conv.down.output, kOut) * ceil_div(conv.along.output, kOut);
 }
 
-// Whether the transformed weights are too large to stay in cache.
-bool has_large_weights(const Filters& filters) { return filters.channels * filters.count > 64 * 64; }
-
 int64_t strip_width(const Filters& filters, int64_t strip) {
   return std::min<int64_t>(kStrip, round_up(filters.count, L) - strip * kStrip);
 }
@@ -116,11 +113,12 @@ class Tiling {
         across_(ceil_div(conv.along.output, kOut)),
         per_image_(tiles_in_image(conv)),
         total_(conv.batch * per_image_) {
-    // A larger block reads the weights less often, which matters once they outgrow the cache.
-    const int64_t share = total_ * ceil_div(conv.filters.count, kStrip) / wanted_tasks();
-    const int64_t most = std::clamp<int64_t>(share, 28, has_large_weights(conv.filters) ? 56 : 30);
-    blocks = ceil_div(total_, most);
-    if (blocks > 1) blocks = round_up(blocks, 2);
+    // A larger block reads the weights less often, and a smaller one makes more tasks.
+    const int64_t share = total_ * ceil_div(conv.filters.count, kStrip) / (wanted_tasks() / 2);
+    blocks = ceil_div(total_, std::clamp<int64_t>(share, 18, 56));
+    // Two threads get equal halves, of the blocks or else of the strips.
+    const bool strips_pair_up = conv.vectors() % (2 * kStripVectors) == 0;
+    if (blocks > 1 || (!strips_pair_up && total_ >= 2 * kTileRows)) blocks = round_up(blocks, 2);
     block_tiles_ = ceil_div(total_, blocks);
     blocks = ceil_div(total_, block_tiles_);
   }
@@ -164,7 +162,11 @@ class Tiling {
     for (int point = 0; point < kPoints; ++point) {
       const int64_t bytes = depth * width * sizeof(float);
       lookahead.clear();
-      if (has_large_weights(conv_.filters)) lookahead.add(weights, (point + 1) * bytes, bytes);
+      lookahead.add(weights, (point + 1) * bytes, bytes);
+      // The last points fetch the lines of the addend and the output, a vector of filters each.
+      const float* const tensor = point % 2 ? conv_.y : conv_.addend;
+      if (const int64_t lane = (kPoints - 1 - point) / 2 * L; tensor && lane < width)
+        queue_outputs(tensor, block, strip * kStrip + lane, lookahead);
       multiply<float>(
           {int(tiles_in(block)), int(width / L), int(depth), inputs + point * input_pitch(), channels_, 1,
            weights + point * depth * width, width, kZeros, 0, sums + point * pitch, width},
@@ -205,6 +207,28 @@ class Tiling {
  private:
   int64_t tiles_in(int64_t block) const { return std::min(block_tiles_, total_ - block * block_tiles_); }
 
+  void queue_outputs(const float* tensor, int64_t block, int64_t filter, Lookahead& lookahead) const {
+    const Layout& layout = conv_.y_layout;
+    if (filter % layout.block) return;  // it shares its lines with the vector before
+    const int64_t length = conv_.along.output, bytes = layout.block * sizeof(float);
+    const auto corner = [&](int64_t tile) {
+      return tile % per_image_ / across_ * kOut * length + tile % across_ * kOut;
+    };
+    for (int64_t tile = block * block_tiles_, end = tile + tiles_in(block), count; tile < end;
+         tile += count) {
+      const int64_t first = layout.at(tile / per_image_, filter, corner(tile)) * sizeof(float);
+      if (const int64_t rows = std::min(end - tile, per_image_ - tile % per_image_) / across_;
+          rows && tile % across_ == 0) {
+        count = rows * across_;
+        lookahead.add(tensor, first, rows * kOut * length * bytes);
+        continue;
+      }
+      count = std::min(end - tile, across_ - tile % across_);
+      for (int row = 0; row < kOut; ++row)
+        lookahead.add(tensor, first + row * length * bytes, count * kOut * bytes);
+    }
+  }
+
   // Calls visit(index in the block, image, first row, first column).
   template <class Visit>
   ONNXSHIFT_INLINE void for_each_tile(int64_t block, Visit&& visit) const {
@@ -227,14 +251,16 @@ class Tiling {
 }  // namespace
 
 bool Winograd::pays(const Convolution3x3& conv) {
-  // Costs are in multiplies of vectors. The transforms' are measured.
+  // Measured costs, in multiplies of vectors. With few tiles, reading or making the weights takes over.
   const Filters& filters = conv.filters;
-  const double products = double(filters.channels) * conv.vectors();
-  const double tile = kPoints * products + 60 * ceil_div(filters.channels, L) + 60 * conv.vectors();
-  const double direct = products * count_taps_inside(conv.down) * count_taps_inside(conv.along);
-  // Its weights are larger, and with few tiles reading or making them is most of the time.
-  const int64_t fewest_tiles = !filters.constant ? 256 : has_large_weights(filters) ? 24 : 12;
-  return 1.15 * tiles_in_image(conv) * tile < direct && conv.batch * tiles_in_image(conv) >= fewest_tiles;
+  constexpr double kTransform = 60, kMakeWeight = 128;
+  const bool stays_in_cache = filters.channels * filters.count <= 64 * 64;
+  const double read_weight = stays_in_cache ? 4 : 16;
+  const double kernels = double(filters.channels) * conv.vectors();
+  const double tile = 1.1 * kPoints * kernels + kTransform * (ceil_div(filters.channels, L) + conv.vectors());
+  const double weights = kernels * kPoints * (filters.constant ? read_weight : kMakeWeight);
+  return conv.batch * tiles_in_image(conv) * tile + weights <
+         kernels * (conv.taps_inside() + kTaps * read_weight);
 }
 
 Winograd::Winograd(const Filters& filters, Runtime& runtime)

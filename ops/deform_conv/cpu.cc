@@ -1,6 +1,7 @@
 #include "deform_conv/cpu.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "deform_conv/sampler.h"
 #include "simd/gemm.h"
@@ -15,7 +16,7 @@ constexpr int64_t kThinPixels = 64;           // in a tile of the thin method, w
 constexpr int64_t kCachedWeights = 64 << 10;  // more than this many are fetched ahead
 constexpr int64_t kCopiedBytes = 4 << 20;     // of small images at a time, so that they are still in cache
 
-// Some spans of some pixels of one image.
+// Some spans of some pixels of one image, or of several whole images.
 struct Task {
   int64_t image, pixel;
   int pixels;
@@ -69,23 +70,29 @@ class Convolution {
     const int64_t tiles =
         thin ? ceil_div(pixels, kThinPixels)
              : std::max(ceil_div(units, kTilePixels / unit), pixels / round_up(wanted, unit));
+    // Small images share a tile, so that the weights are read once for all of them.
+    const int64_t most_sharing = std::min<int64_t>((thin ? kThinPixels : wanted) / pixels,
+                                                   std::numeric_limits<int>::max() / images_.grid.cells);
+    const int64_t stacks = ceil_div(images, std::max<int64_t>(most_sharing, 1)),
+                  sharing = ceil_div(images, stacks);
     // Few tiles are cut by filters as well. Within a group that repeats the sampling, which only pays on many
     // cores.
     const bool cuts_finely = problem_.group >= spans || wanted_tasks() >= kFewestTiles;
     const int64_t most_parts = std::min(spans, problem_.filters / (cuts_finely ? 64 : 128));
-    int64_t wanted_parts = ceil_div(wanted_tasks(), images * tiles);
+    int64_t wanted_parts = ceil_div(wanted_tasks(), stacks * tiles);
     // A few channels at a time keep the image rows that neighbouring tiles share in cache.
     if (plan_.method == Method::kDepthwise)
       wanted_parts = std::max(wanted_parts, std::min<int64_t>(problem_.filters / 128, 64));
     const int64_t parts = std::max<int64_t>(std::min(most_parts, wanted_parts), 1);
 
-    parallel_for(runtime_, images * tiles * parts, [&](int64_t index, Scratch& scratch) {
+    parallel_for(runtime_, ceil_div(images, sharing) * tiles * parts, [&](int64_t index, Scratch& scratch) {
       const int64_t tile = index % tiles, part = index / tiles % parts;
       const auto edge = [&](int64_t at) {
         return std::min(pixels,
                         thin ? at * kThinPixels : (units / tiles * at + std::min(at, units % tiles)) * unit);
       };
-      run_task({first_image + index / tiles / parts, edge(tile), int(edge(tile + 1) - edge(tile)),
+      const int64_t image = index / tiles / parts * sharing, count = std::min(sharing, images - image);
+      run_task({first_image + image, edge(tile), int(count * (edge(tile + 1) - edge(tile))),
                 spans * part / parts, spans * (part + 1) / parts},
                scratch);
     });
@@ -142,9 +149,12 @@ class Convolution {
           sampler.blend_weighted(images_.data(task.image, slice), slice, weights, start, start_pitch, sums);
         }
         if (!term.last) continue;
-        write_tile<Real>(y_, problem_.dtype, problem_.y_layout, region,
-                         {sums, thin ? tile : span.pitch, thin ? Order::kChannelMajor : Order::kPixelMajor},
-                         problem_.activation);
+        for_each_image<Real>(
+            problem_.y_layout, region,
+            {sums, thin ? tile : span.pitch, thin ? Order::kChannelMajor : Order::kPixelMajor},
+            [&](const Region& part, const Tile<Real>& from) {
+              write_tile(y_, problem_.dtype, problem_.y_layout, part, from, problem_.activation);
+            });
       }
     }
   }

@@ -5,6 +5,14 @@
 #include "simd/tile.h"
 
 ONNXSHIFT_TARGET_BEGIN
+namespace {
+
+constexpr int64_t kPiece = 512, kBandPixels = 96, kTaskElements = 32 * 1024;
+
+// With one channel the two orders are the same in memory, and the channel-major one is a plain copy.
+Order order_of(const Slice& slice) { return slice.pitch == 1 ? Order::kChannelMajor : Order::kPixelMajor; }
+
+}  // namespace
 
 Grid::Grid(const DeformProblem& problem) : step{}, origin(1), cells(1) {
   int64_t pitch = 1;
@@ -14,7 +22,8 @@ Grid::Grid(const DeformProblem& problem) : step{}, origin(1), cells(1) {
     cells += pitch * problem.axes[a].size;
     pitch *= problem.axes[a].size + 1;
   }
-  cells = round_up(cells + origin, 16);  // keeps every slice aligned
+  cells += origin;
+  if (cells > 64) cells = round_up(cells, 16);  // keeps every slice aligned
 }
 
 template <class Real>
@@ -23,24 +32,69 @@ BorderedImages<Real>::BorderedImages(const DeformProblem& problem, const Plan& p
     : grid(problem),
       problem_(problem),
       plan_(plan),
-      image_elements_(elements_per_image(problem, plan)),
-      data_(scratch.take<Real>(checked_product({count, image_elements_}))) {}
+      count_(count),
+      data_(scratch.take<Real>(checked_product({count, elements_per_image(problem, plan)}))) {}
 
 template <class Real>
 void BorderedImages<Real>::fill(int64_t first, int64_t count, Runtime& runtime) {
   first_ = first;
-  constexpr int64_t kPiece = 512, kTaskElements = 32 * 1024;
+  problem_.axes[2].size < kLanes<Real> ? fill_narrow_rows(count, runtime) : fill_rows(count, runtime);
+}
+
+// Rows are numbered through all depths. The one past the last begins where the image ends.
+template <class Real>
+int64_t BorderedImages<Real>::row_start(int64_t row) const {
+  const int64_t height = problem_.axes[1].size;
+  if (row == problem_.axes[0].size * height) return grid.cells;
+  return grid.origin + row / height * grid.step[0] + row % height * grid.step[1];
+}
+
+// A row would not fill a vector, so many are read at once, and then moved apart.
+template <class Real>
+void BorderedImages<Real>::fill_narrow_rows(int64_t count, Runtime& runtime) {
+  const int64_t height = problem_.axes[1].size, width = problem_.axes[2].size,
+                rows = problem_.axes[0].size * height;
+  const int64_t band = std::min(rows, kBandPixels / width), bands = ceil_div(rows, band);
+  const int64_t grain = kTaskElements / ((band + 1) * (width + 1) * plan_.slices.front().pitch + 256);
+  parallel_ranges(
+      runtime, plan_.slices.size() * count * bands, grain, [&](int64_t begin, int64_t end, Scratch&) {
+        alignas(kVectorBytes) Real staging[kBandPixels * kWidestSlice * kLanes<Real>];
+        for (int64_t index = begin; index < end; ++index) {
+          const Slice& slice = plan_.slices[index / bands / count];
+          const int64_t image = first_ + index / bands % count, pitch = slice.pitch;
+          const int64_t first_row = index % bands * band, end_row = std::min(rows, first_row + band);
+          const int64_t pixels = (end_row - first_row) * width;
+          if (pitch > slice.width) std::fill_n(staging, pixels * pitch, Real{});
+          read_tile<Real>(problem_.x, problem_.dtype, problem_.x_layout,
+                          {image, slice.channel, slice.width, first_row * width, pixels},
+                          {staging, pitch, order_of(slice)});
+          Real* const target = data(image, slice);
+          std::fill(target + (first_row ? row_start(first_row) : 0) * pitch,
+                    target + row_start(end_row) * pitch, Real{});
+          const Real* from = staging;
+          const int64_t length = width * pitch, step = grid.step[1] * pitch;
+          for (int64_t row = first_row; row < end_row;) {
+            Real* to = target + row_start(row) * pitch;
+            for (const int64_t last = std::min(end_row, round_up(row + 1, height)); row < last;
+                 ++row, from += length, to += step) {
+              for (int64_t at = 0; at < length; at += kLanes<Real>)
+                store_up_to(to + at, load_up_to(from + at, length - at), length - at);
+            }
+          }
+        }
+      });
+}
+
+template <class Real>
+void BorderedImages<Real>::fill_rows(int64_t count, Runtime& runtime) {
   const int64_t height = problem_.axes[1].size, width = problem_.axes[2].size;
   const int64_t rows = problem_.axes[0].size * height, pieces = ceil_div(width, kPiece),
                 slices = plan_.slices.size();
-  const auto row_start = [&](int64_t row) {
-    return row == rows ? grid.cells : grid.origin + row / height * grid.step[0] + row % height * grid.step[1];
-  };
   const int64_t grain = kTaskElements / (std::min(width, kPiece) * plan_.slices.front().pitch + 64);
   parallel_ranges(runtime, count * slices * rows * pieces, grain, [&](int64_t begin, int64_t end, Scratch&) {
     int64_t x = begin % pieces * kPiece, row = begin / pieces % rows, plane = begin / pieces / rows;
     for (int64_t remaining = end - begin; remaining > 0; ++plane, row = 0) {
-      const int64_t image = first + plane / slices;
+      const int64_t image = first_ + plane / slices;
       const Slice& slice = plan_.slices[plane % slices];
       Real* const target = data(image, slice);
       const auto zero = [&](int64_t from, int64_t to) {
@@ -50,11 +104,9 @@ void BorderedImages<Real>::fill(int64_t first, int64_t count, Runtime& runtime) 
       for (int64_t start = row_start(row); remaining > 0 && row < rows; --remaining) {
         const int64_t pixels = std::min(kPiece, width - x);
         if (slice.pitch > slice.width) zero(start + x, start + x + pixels);
-        // With one channel the two orders are the same in memory, and the channel-major one is a plain copy.
         read_tile<Real>(problem_.x, problem_.dtype, problem_.x_layout,
                         {image, slice.channel, slice.width, row * width + x, pixels},
-                        {target + (start + x) * slice.pitch, slice.pitch,
-                         slice.pitch == 1 ? Order::kChannelMajor : Order::kPixelMajor});
+                        {target + (start + x) * slice.pitch, slice.pitch, order_of(slice)});
         x += pixels;
         if (x < width) continue;
         const int64_t next = row_start(++row);

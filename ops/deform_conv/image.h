@@ -1,4 +1,4 @@
-// The copy of the input that sampling reads: [image][slice][pixel][the slice's channels], with a zero border.
+// The copy of the input that sampling reads: [slice][image][pixel][the slice's channels], with a zero border.
 //
 // One zero ends each row and also serves as the next row's left border; a row of zeros does the same between
 // depth slices. Every corner of the cell at index 0 is zero too, and that is where an outside sample points.
@@ -28,15 +28,19 @@ class BorderedImages {
   void fill(int64_t first, int64_t count, Runtime& runtime);
 
   Real* data(int64_t image, const Slice& slice) const {
-    return data_ + (image - first_) * image_elements_ + slice.before * grid.cells;
+    return data_ + (slice.before * count_ + (image - first_) * slice.pitch) * grid.cells;
   }
 
   const Grid grid;
 
  private:
+  void fill_rows(int64_t count, Runtime& runtime);
+  void fill_narrow_rows(int64_t count, Runtime& runtime);
+  int64_t row_start(int64_t row) const;
+
   const DeformProblem& problem_;
   const Plan& plan_;
-  const int64_t image_elements_;
+  const int64_t count_;
   Real* data_;
   int64_t first_ = 0;
 };

@@ -44,7 +44,7 @@ Plan::Plan(const DeformProblem& problem, int lanes) {
   const bool planar = is_planar(problem, lanes);
   method = planar ? Method::kThin : blending_method(problem, lanes);
   const int deepest = method == Method::kThin ? kThinDepth : kWideDepth;
-  const int vectors = std::clamp(deepest / (std::min(problem.taps, kStepTaps) * lanes), 1, 4);
+  const int vectors = std::clamp(deepest / (std::min(problem.taps, kStepTaps) * lanes), 1, kWidestSlice);
   cut_channels(problem, lanes, planar ? 1 : vectors * lanes);
   cut_filters(problem, lanes);
   group_steps(problem, method == Method::kDepthwise ? 0 : deepest);

@@ -17,6 +17,7 @@ enum class Method {
 };
 
 constexpr int kStepTaps = 9;
+constexpr int kWidestSlice = 4;  // in vectors
 
 // Channels that share their offsets, and sit side by side in the bordered image.
 struct Slice {

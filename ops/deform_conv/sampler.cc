@@ -65,8 +65,8 @@ Sampler<Real>::Sampler(const DeformProblem& problem, const Grid& grid, const Tap
                        int64_t first_pixel, int pixels, Scratch& scratch)
     : problem_(problem), grid_(grid), taps_(taps), image_(image), first_pixel_(first_pixel), pixels_(pixels) {
   const int64_t table = std::min(problem.taps, kStepTaps) * kTilePixels;
-  anchors_ = scratch.take<Int>(kMaxRank * kTilePixels + table);
-  cells_ = anchors_ + kMaxRank * kTilePixels;
+  anchors_ = scratch.take<Int>((kMaxRank + 1) * kTilePixels + table);
+  cells_ = anchors_ + (kMaxRank + 1) * kTilePixels;
   offsets_ = scratch.take<Real>(table * (problem.rank + 1 + (1 << problem.rank)));
   masks_ = offsets_ + table * problem.rank;
   weights_ = masks_ + table;
@@ -77,15 +77,21 @@ Sampler<Real>::Sampler(const DeformProblem& problem, const Grid& grid, const Tap
   const DeformAxis* axes = problem.axes;
   int x = first_pixel % axes[2].output, y = first_pixel / axes[2].output % axes[1].output,
       z = first_pixel / axes[2].output / axes[1].output;
+  Int origin = grid.origin;
   for (int p = 0, run; p < pixels; p += run, x = 0) {
     run = std::min(pixels - p, axes[2].output - x);
-    std::fill_n(anchors_ + p, run, z * axes[0].stride - axes[0].pad);
-    std::fill_n(anchors_ + kTilePixels + p, run, y * axes[1].stride - axes[1].pad);
+    const int depth = z * axes[0].stride - axes[0].pad, top = y * axes[1].stride - axes[1].pad;
     const int first = x * axes[2].stride - axes[2].pad, stride = axes[2].stride;
-    for (int i = 0; i < run; ++i) anchors_[2 * kTilePixels + p + i] = first + i * stride;
+    for (int i = 0; i < run; ++i) {
+      anchors_[p + i] = depth;
+      anchors_[kTilePixels + p + i] = top;
+      anchors_[2 * kTilePixels + p + i] = first + i * stride;
+      anchors_[3 * kTilePixels + p + i] = origin;
+    }
     if (++y == axes[1].output) y = 0, ++z;
+    if (z == axes[0].output && p + run < pixels) z = 0, origin += grid.cells;
   }
-  for (int a = 0; a < kMaxRank; ++a)
+  for (int a = 0; a <= kMaxRank; ++a)
     std::fill_n(anchors_ + a * kTilePixels + pixels, kTilePixels - pixels, 0);
 }
 
@@ -98,8 +104,11 @@ void Sampler<Real>::locate_taps(const Step& step, const Slice& slice) {
   const int64_t first = slice.offset_group * problem_.taps + step.tap;
   const auto read = [&](const void* tensor, const Layout& layout, int64_t channel, int count, Real* to) {
     if (!tensor) return;
-    read_tile<Real>(tensor, problem_.dtype, layout, {image_, channel, count, first_pixel_, pixels_},
-                    {to, kTilePixels, Order::kChannelMajor});
+    for_each_image<Real>(layout, {image_, channel, count, first_pixel_, pixels_},
+                         {to, kTilePixels, Order::kChannelMajor},
+                         [&](const Region& region, const Tile<Real>& tile) {
+                           read_tile(tensor, problem_.dtype, layout, region, tile);
+                         });
   };
   read(problem_.offset, problem_.offset_layout, first * problem_.rank, step.taps * problem_.rank, offsets_);
   read(problem_.mask, problem_.mask_layout, problem_.mask_logits_at + first, step.taps, masks_);
@@ -124,7 +133,7 @@ void Sampler<Real>::locate_in(const Step& step) {
     for (int p = 0; p < pixels; p += kLanes<Real>) {
       Vec<Real> weight[1 << Rank];
       weight[0] = logits ? sigmoid<Real>(load(masks + p)) : load(masks + p);
-      Cells cell = std::make_unsigned_t<Int>(grid.origin) - Cells{};
+      Cells cell = Cells(load(anchors + kMaxRank * kTilePixels + p));
       Vec<Int> lowest{};
       unroll<Rank>([&](auto bit) ONNXSHIFT_LAMBDA {
         constexpr int a = kMaxRank - 1 - bit;

@@ -1,4 +1,4 @@
-// Samples the bordered image for one tile of output pixels.
+// Samples the bordered image for one tile of output pixels, which may run on into the next images.
 #pragma once
 
 #include "deform_conv/image.h"
@@ -48,7 +48,7 @@ class Sampler {
   int64_t located_group_ = -1;
   int located_tap_ = -1, tap_count_ = 0;
   // Each is rows of kTilePixels values.
-  Int* anchors_;   // [axis]: where each pixel's window begins
+  Int* anchors_;   // [axis]: where each pixel's window begins; then the cell where its image does
   Real* offsets_;  // [tap][axis]
   Real* masks_;    // [tap]
   Int* cells_;     // [tap]

@@ -28,7 +28,6 @@ class Lookahead {
   }
 
   void clear() { next_ = count_ = 0; }
-  int size() const { return count_ - next_; }
   bool empty() const { return next_ == count_; }
 
   ONNXSHIFT_INLINE void fetch_next() {

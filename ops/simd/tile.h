@@ -1,6 +1,8 @@
 // Moves rectangles of channels and pixels between tensors, of any layout and type, and working buffers.
 #pragma once
 
+#include <algorithm>
+
 #include "core/activation.h"
 #include "core/tensor.h"
 #include "simd/vec.h"
@@ -31,6 +33,17 @@ void read_tile(const void* tensor, DType dtype, const Layout& layout, const Regi
 template <class Real>
 void write_tile(void* tensor, DType dtype, const Layout& layout, const Region& region, const Tile<Real>& tile,
                 const Activation& activation);
+
+// Calls move(region, tile) for each image, where a region's pixels run on into the next images.
+template <class Real, class Move>
+void for_each_image(const Layout& layout, Region region, Tile<Real> tile, Move&& move) {
+  for (int64_t left = region.pixels; left > 0; left -= region.pixels, region.pixel = 0, ++region.image) {
+    region.pixels = std::min(left, layout.pixels - region.pixel);
+    move(region, tile);
+    if (left > region.pixels)
+      tile.data += region.pixels * (tile.order == Order::kPixelMajor ? tile.pitch : 1);
+  }
+}
 
 // Reads `count` elements of a flat tensor, from element `first` on.
 template <class Real>
