@@ -35,6 +35,7 @@ add_library(onnxshift_problems OBJECT
 set(kernel_sources
   op_table.cc
   simd/gemm.cc
+  simd/reorder.cc
   simd/tile.cc
   blur_pool/bands.cc
   blur_pool/cpu.cc

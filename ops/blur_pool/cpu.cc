@@ -1,56 +1,34 @@
 // Chooses a blur's method, and the view of the tensors that fills its vectors.
 #include "blur_pool/cpu.h"
 
+#include "simd/reorder.h"
+
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 // Rows up to these widths leave too much of a vector unused, in strips and in bands.
 constexpr int kNarrowStrip = 4, kNarrowBand = 32;
-constexpr int64_t kCopyTaskElements = 16 * 1024;
-
-// Calls move(region, tile) in parallel, for pieces that cover `copy`, which has its channels last.
-template <class Real, class Move>
-void for_each_piece(int64_t batch, const Layout& layout, Real* copy, Runtime& runtime, Move&& move) {
-  const int64_t piece = std::min(layout.pixels, round_up(ceil_div(kCopyTaskElements, layout.channels), 16));
-  const int64_t pieces = ceil_div(layout.pixels, piece), work = round_up(piece, 16) * layout.channels;
-  parallel_ranges(runtime, batch * pieces, 2 * kCopyTaskElements / work,
-                  [&](int64_t begin, int64_t end, Scratch&) {
-                    for (int64_t index = begin; index < end; ++index) {
-                      const int64_t image = index / pieces, pixel = index % pieces * piece;
-                      move(Region{image, 0, layout.channels, pixel, std::min(piece, layout.pixels - pixel)},
-                           Tile<Real>{copy + (image * layout.pixels + pixel) * layout.channels,
-                                      layout.channels, Order::kPixelMajor});
-                    }
-                  });
-}
 
 template <class Real>
 void blur_with_channels_last(const BlurProblem& problem, void* y, Runtime& runtime) {
   const int64_t batch = problem.batch, channels = problem.x_layout.channels;
   Scratch scratch(runtime);
-  // An image of one pixel has its channels last already.
-  const auto take_copy = [&](const Layout& layout) {
-    const bool same = layout.pixels == 1 && problem.dtype == kDTypeOf<Real>;
-    return same ? nullptr : scratch.take<Real>(checked_product({batch, channels, layout.pixels}));
-  };
-  Real *const x_copy = take_copy(problem.x_layout), *const y_copy = take_copy(problem.y_layout);
   BlurProblem last = problem;
   last.dtype = kDTypeOf<Real>;
   last.x_layout.block = last.y_layout.block = channels;
   if (problem.scale) last.scale = per_channel<Real>(problem, problem.scale, 1, scratch);
   if (problem.bias) last.bias = per_channel<Real>(problem, problem.bias, 0, scratch);
-  if (x_copy) {
-    last.x = x_copy;
-    for_each_piece(batch, problem.x_layout, x_copy, runtime,
-                   [&](const Region& region, const Tile<Real>& tile) {
-                     read_tile(problem.x, problem.dtype, problem.x_layout, region, tile);
-                   });
-  }
-  blur_in_bands(last, y_copy ? y_copy : y, runtime);
-  if (!y_copy) return;
-  for_each_piece(batch, problem.y_layout, y_copy, runtime, [&](const Region& region, const Tile<Real>& tile) {
-    write_tile(y, problem.dtype, problem.y_layout, region, tile, {});
-  });
+  // An image of one pixel has its channels last already.
+  const auto is_ready = [&](const Layout& layout) {
+    return layout.pixels == 1 && problem.dtype == last.dtype;
+  };
+  if (!is_ready(problem.x_layout))
+    last.x =
+        copy_to_blocks<Real>(problem.x, problem.dtype, batch, problem.x_layout, channels, scratch, runtime);
+  if (is_ready(problem.y_layout)) return blur_in_bands(last, y, runtime);
+  Real* blurred = take_images<Real>(scratch, batch, last.y_layout);
+  blur_in_bands(last, blurred, runtime);
+  copy_from_blocks(blurred, channels, y, problem.dtype, batch, problem.y_layout, runtime);
 }
 
 }  // namespace

@@ -3,9 +3,10 @@
 
 #include <algorithm>
 
+#include "core/scratch.h"
 #include "core/weight_cache.h"
 #include "deform_conv/problem.h"
-#include "simd/vec.h"
+#include "simd/tile.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
@@ -25,8 +26,22 @@ struct Filters {
     const int64_t within = channel % channel_block;
     return (channel - within) * kTaps + tap * channel_block + within;
   }
-  WeightSource source() const {
-    return {data, count * channels * kTaps * int64_t{sizeof(float)}, constant, {count, block, channel_block}};
+  // Returns a vector of filters from `first` on, as [place][filter]. Those past the last are zero.
+  const float* read_vector(int64_t first, Scratch& scratch) const {
+    constexpr int L = kLanes<float>;
+    float* vector = scratch.take<float>(channels * kTaps * L);
+    if (count - first < L) std::fill_n(vector, channels * kTaps * L, 0.0f);
+    read_tile<float>(data, DType::kFloat32, layout(),
+                     {0, first, std::min<int64_t>(L, count - first), 0, channels * kTaps},
+                     {vector, L, Order::kPixelMajor});
+    return vector;
+  }
+  // `setting` is whatever else a packed form depends on.
+  WeightSource source(int64_t setting = 0) const {
+    return {data,
+            count * channels * kTaps * int64_t{sizeof(float)},
+            constant,
+            {count, block, channel_block, setting}};
   }
 };
 

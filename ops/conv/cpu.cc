@@ -3,59 +3,19 @@
 #include <algorithm>
 
 #include "blur_pool/cpu.h"
-#include "conv/direct.h"
-#include "simd/tile.h"
+#include "simd/reorder.h"
 
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 constexpr int L = kLanes<float>;
-constexpr int64_t kTaskElements = 16 * 1024;
+constexpr DType kFloat32 = DType::kFloat32;
 
 bool holds_vectors(const Layout& layout) { return layout.block % L == 0; }
 
-Layout in_vectors(const Layout& layout) { return {round_up(layout.channels, L), layout.pixels, L}; }
-
-float* take_images(Scratch& scratch, int64_t batch, const Layout& layout) {
-  return scratch.take<float>(checked_product({batch, layout.channels, layout.pixels}));
-}
-
-// Calls move(region, tile) in parallel, for pieces that cover `blocked`, a copy of `plain` in_vectors.
-template <class Move>
-void for_each_piece(int64_t batch, const Layout& plain, float* blocked, Runtime& runtime, Move&& move) {
-  const int64_t piece = std::min(plain.pixels, kTaskElements / L), pieces = ceil_div(plain.pixels, piece);
-  const int64_t vectors = ceil_div(plain.channels, L);
-  parallel_ranges(
-      runtime, batch * vectors * pieces, kTaskElements / (piece * L),
-      [&](int64_t begin, int64_t end, Scratch&) {
-        for (int64_t index = begin; index < end; ++index) {
-          const int64_t pixel = index % pieces * piece, channel = index / pieces % vectors * L,
-                        image = index / pieces / vectors;
-          move(Region{image, channel, std::min<int64_t>(L, plain.channels - channel), pixel,
-                      std::min(piece, plain.pixels - pixel)},
-               Tile<float>{blocked + in_vectors(plain).at(image, channel, pixel), L, Order::kPixelMajor});
-        }
-      });
-}
-
-float* copy_to_vectors(const void* tensor, int64_t batch, const Layout& layout, float* blocked,
-                       Runtime& runtime) {
-  for_each_piece(batch, layout, blocked, runtime, [&](const Region& region, const Tile<float>& tile) {
-    if (region.channels < L) std::fill_n(tile.data, region.pixels * L, 0.0f);
-    read_tile(tensor, DType::kFloat32, layout, region, tile);
-  });
-  return blocked;
-}
-
-float* copy_to_vectors(const void* tensor, int64_t batch, const Layout& layout, Scratch& scratch,
-                       Runtime& runtime) {
-  return copy_to_vectors(tensor, batch, layout, take_images(scratch, batch, in_vectors(layout)), runtime);
-}
-
-void copy_from_vectors(float* blocked, void* tensor, int64_t batch, const Layout& layout, Runtime& runtime) {
-  for_each_piece(batch, layout, blocked, runtime, [&](const Region& region, const Tile<float>& tile) {
-    write_tile(tensor, DType::kFloat32, layout, region, tile, {});
-  });
+void copy_input_to_blocks(Convolution3x3& conv, int64_t block, Scratch& scratch, Runtime& runtime) {
+  conv.x = copy_to_blocks<float>(conv.x, kFloat32, conv.batch, conv.x_layout, block, scratch, runtime);
+  conv.x_layout = in_blocks(conv.x_layout, block);
 }
 
 const float* bias_in_vectors(const DeformProblem& problem, Scratch& scratch) {
@@ -73,23 +33,23 @@ bool Conv3x3Runner::run_winograd(Convolution3x3 conv, Runtime& runtime) {
       winograd_.get(conv.filters.source(), [&] { return std::make_shared<Winograd>(conv.filters, runtime); });
   if (!winograd->suits_filters()) return false;
   Scratch scratch(runtime);
-  if (!holds_vectors(conv.x_layout)) {
-    conv.x = copy_to_vectors(conv.x, conv.batch, conv.x_layout, scratch, runtime);
-    conv.x_layout = in_vectors(conv.x_layout);
-  }
+  if (!holds_vectors(conv.x_layout)) copy_input_to_blocks(conv, L, scratch, runtime);
   return winograd->run(conv, runtime);
 }
 
 void Conv3x3Runner::run_directly(Convolution3x3 conv, Runtime& runtime) {
-  const Layout layout = conv.filters.layout();
-  if (holds_vectors(layout)) return convolve_directly(conv, runtime);
-  const auto packed = filters_in_vectors_.get(conv.filters.source(), [&] {
-    auto copy = std::make_shared<AlignedArray<float>>(in_vectors(layout).channels * layout.pixels);
-    copy_to_vectors(conv.filters.data, 1, layout, copy->data(), runtime);
-    return copy;
+  Scratch scratch(runtime);
+  // A few channels make one block, which needs no padding.
+  const int64_t channels = conv.filters.channels;
+  if (conv.x_layout.block == 1)
+    copy_input_to_blocks(conv, channels <= 2 * L ? channels : L, scratch, runtime);
+  const int64_t block = conv.x_layout.block;
+  if (conv.filters.block % L == 0 && conv.filters.channel_block == block)
+    return convolve_directly(conv, runtime);
+  const auto packed = blocked_.get(conv.filters.source(block), [&] {
+    return std::make_shared<BlockedFilters>(conv.filters, block, runtime);
   });
-  conv.filters.data = packed->data();
-  conv.filters.block = L;
+  conv.filters = packed->filters;
   convolve_directly(conv, runtime);
 }
 
@@ -100,8 +60,8 @@ void Conv3x3Runner::run(const DeformProblem& problem, const float* addend, float
   const Filters filters{static_cast<const float*>(problem.weights),
                         problem.filters,
                         problem.channels,
-                        blocked_filters_ ? to.block : 1,
-                        blocked_filters_ ? from.block : 1,
+                        arrives_blocked_ ? to.block : 1,
+                        arrives_blocked_ ? from.block : 1,
                         problem.constant_weights};
   Convolution3x3 conv{problem.batch,
                       problem.axes[1],
@@ -115,12 +75,12 @@ void Conv3x3Runner::run(const DeformProblem& problem, const float* addend, float
                       problem.activation,
                       y};
   if (!holds_vectors(to)) {
-    conv.y_layout = in_vectors(to);
-    conv.y = take_images(scratch, conv.batch, conv.y_layout);
-    if (addend) conv.addend = copy_to_vectors(addend, conv.batch, to, scratch, runtime);
+    conv.y_layout = in_blocks(to, L);
+    conv.y = take_images<float>(scratch, conv.batch, conv.y_layout);
+    if (addend) conv.addend = copy_to_blocks<float>(addend, kFloat32, conv.batch, to, L, scratch, runtime);
   }
   if (!Winograd::pays(conv) || !run_winograd(conv, runtime)) run_directly(conv, runtime);
-  if (!holds_vectors(to)) copy_from_vectors(conv.y, y, conv.batch, to, runtime);
+  if (!holds_vectors(to)) copy_from_blocks(conv.y, L, y, kFloat32, conv.batch, to, runtime);
 }
 
 void Conv3x3Kernel::run(const Inputs& inputs, Runtime& runtime) {
@@ -139,8 +99,8 @@ void ConvBlurKernel::run(const Inputs& inputs, Runtime& runtime) {
       ImageShape::of({y, conv.dtype, shape}, "Y", false).layout(false, conv.y_layout.block);
 
   // The convolution writes vectors of channels. Blurring those first leaves a quarter as much to transpose.
-  const bool is_float32 = conv.dtype == DType::kFloat32, reorder = is_float32 && !holds_vectors(y_layout);
-  if (reorder) conv.y_layout = in_vectors(conv.y_layout);
+  const bool is_float32 = conv.dtype == kFloat32, reorder = is_float32 && !holds_vectors(y_layout);
+  if (reorder) conv.y_layout = in_blocks(conv.y_layout, L);
   ImageShape middle = attributes_.middle(inputs);
   middle.channels = conv.y_layout.channels;
   Scratch scratch(runtime);
@@ -154,9 +114,9 @@ void ConvBlurKernel::run(const Inputs& inputs, Runtime& runtime) {
   BlurProblem blur = attributes_.blur.geometry(middle, conv.dtype, conv.y_layout.block);
   blur.x = convolved;
   if (!reorder) return run_blur(blur, y, runtime);
-  float* blocked = take_images(scratch, conv.batch, blur.y_layout);
+  float* blocked = take_images<float>(scratch, conv.batch, blur.y_layout);
   run_blur(blur, blocked, runtime);
-  copy_from_vectors(blocked, y, conv.batch, y_layout, runtime);
+  copy_from_blocks(blocked, L, y, kFloat32, conv.batch, y_layout, runtime);
 }
 
 ONNXSHIFT_TARGET_END

@@ -1,6 +1,7 @@
 // ConvBlurPool, and the 3x3 convolution under it, on the CPU.
 #pragma once
 
+#include "conv/direct.h"
 #include "conv/problem.h"
 #include "conv/winograd.h"
 #include "deform_conv/cpu.h"
@@ -10,8 +11,9 @@ ONNXSHIFT_TARGET_BEGIN
 // Runs the float32 convolutions of one node: by Winograd where that pays and the values allow, else directly.
 class Conv3x3Runner {
  public:
-  // Blocked filters have the output's block of filters and the input's block of channels: see Filters.
-  explicit Conv3x3Runner(bool blocked_filters) : blocked_filters_(blocked_filters) {}
+  // Filters that arrive blocked have the output's block of filters and the input's block of channels: see
+  // Filters.
+  explicit Conv3x3Runner(bool arrives_blocked) : arrives_blocked_(arrives_blocked) {}
 
   // `addend` is null, or is like `y` and is added before the activation. Where the output layout has blocks
   // of whole vectors, it may hold more channels than there are filters.
@@ -21,9 +23,9 @@ class Conv3x3Runner {
   bool run_winograd(Convolution3x3 conv, Runtime& runtime);
   void run_directly(Convolution3x3 conv, Runtime& runtime);
 
-  const bool blocked_filters_;
+  const bool arrives_blocked_;
   WeightCache<Winograd> winograd_;
-  WeightCache<AlignedArray<float>> filters_in_vectors_;
+  WeightCache<BlockedFilters> blocked_;
 };
 
 // Inputs X, blocked filters W, B and an addend, in float32.

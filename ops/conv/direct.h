@@ -2,11 +2,18 @@
 #pragma once
 
 #include "conv/convolution.h"
-#include "core/op.h"
 
 ONNXSHIFT_TARGET_BEGIN
 
-// The filters' block is whole vectors, and their block of channels is 1 or the input's.
+// A copy of some filters in blocks of one vector by `channel_block` channels, padded with zeros.
+struct BlockedFilters {
+  BlockedFilters(const Filters& source, int64_t channel_block, Runtime& runtime);
+
+  Filters filters;
+  AlignedArray<float> storage;
+};
+
+// The filters' block is whole vectors, and their block of channels is the input's.
 void convolve_directly(const Convolution3x3& conv, Runtime& runtime);
 
 ONNXSHIFT_TARGET_END

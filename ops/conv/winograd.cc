@@ -57,6 +57,13 @@ int64_t tiles_in_image(const Convolution3x3& conv) {
   return ceil_div(conv.down.output, kOut) * ceil_div(conv.along.output, kOut);
 }
 
+// In multiplies of vectors, of which a core does two in a cycle. The transforms' cost is measured.
+double tile_cost(const Convolution3x3& conv) {
+  constexpr double kTransform = 60;
+  const int64_t channels = conv.filters.channels;
+  return 1.1 * kPoints * channels * conv.vectors() + kTransform * (ceil_div(channels, L) + conv.vectors());
+}
+
 int64_t strip_width(const Filters& filters, int64_t strip) {
   return std::min<int64_t>(kStrip, round_up(filters.count, L) - strip * kStrip);
 }
@@ -107,14 +114,15 @@ class MaskSearch {
 class Tiling {
  public:
   Tiling(const Convolution3x3& conv, const float* weights)
-      : conv_(conv),
+      : wanted(tasks_for(conv.batch * tiles_in_image(conv) * tile_cost(conv) / 2)),
+        conv_(conv),
         weights_(weights),
         channels_(round_up(conv.filters.channels, L)),
         across_(ceil_div(conv.along.output, kOut)),
         per_image_(tiles_in_image(conv)),
         total_(conv.batch * per_image_) {
     // A larger block reads the weights less often, and a smaller one makes more tasks.
-    const int64_t share = total_ * ceil_div(conv.filters.count, kStrip) / (wanted_tasks() / 2);
+    const int64_t share = total_ * ceil_div(conv.filters.count, kStrip) / ceil_div(wanted, 2);
     blocks = ceil_div(total_, std::clamp<int64_t>(share, 18, 56));
     // Two threads get equal halves, of the blocks or else of the strips.
     const bool strips_pair_up = conv.vectors() % (2 * kStripVectors) == 0;
@@ -123,6 +131,7 @@ class Tiling {
     blocks = ceil_div(total_, block_tiles_);
   }
 
+  const int64_t wanted;  // tasks
   int64_t blocks;
   // The pitches of a block's [point][tile][channel] and [point][tile][filter], which avoid powers of two.
   int64_t input_pitch() const { return block_tiles_ * channels_ + L; }
@@ -251,16 +260,14 @@ class Tiling {
 }  // namespace
 
 bool Winograd::pays(const Convolution3x3& conv) {
-  // Measured costs, in multiplies of vectors. With few tiles, reading or making the weights takes over.
+  // With few tiles, reading or making the weights takes over. These costs are in the same unit.
+  constexpr double kReadCached = 4, kRead = 16, kMake = 128;
   const Filters& filters = conv.filters;
-  constexpr double kTransform = 60, kMakeWeight = 128;
-  const bool stays_in_cache = filters.channels * filters.count <= 64 * 64;
-  const double read_weight = stays_in_cache ? 4 : 16;
+  const double read = filters.channels * filters.count <= 64 * 64 ? kReadCached : kRead;
   const double kernels = double(filters.channels) * conv.vectors();
-  const double tile = 1.1 * kPoints * kernels + kTransform * (ceil_div(filters.channels, L) + conv.vectors());
-  const double weights = kernels * kPoints * (filters.constant ? read_weight : kMakeWeight);
-  return conv.batch * tiles_in_image(conv) * tile + weights <
-         kernels * (conv.taps_inside() + kTaps * read_weight);
+  const double weights = kernels * kPoints * (filters.constant ? read : kMake);
+  return conv.batch * tiles_in_image(conv) * tile_cost(conv) + weights <
+         kernels * (conv.taps_inside() + kTaps * read);
 }
 
 Winograd::Winograd(const Filters& filters, Runtime& runtime)
@@ -269,11 +276,7 @@ Winograd::Winograd(const Filters& filters, Runtime& runtime)
   MaskSearch masks(filters);
   parallel_for(runtime, ceil_div(filters.count, L), [&](int64_t vector, Scratch& scratch) {
     const int64_t filter = vector * L, strip = filter / kStrip, width = strip_width(filters, strip);
-    float* taps = scratch.take<float>(depth * kTaps * L);
-    std::fill_n(taps, depth * kTaps * L, 0.0f);
-    read_tile<float>(filters.data, DType::kFloat32, filters.layout(),
-                     {0, filter, std::min<int64_t>(L, filters.count - filter), 0, depth * kTaps},
-                     {taps, L, Order::kPixelMajor});
+    const float* taps = filters.read_vector(filter, scratch);
     masks.add(filters, taps);
     float* target = weights_.data() + strip * kStrip * kPoints * depth + filter % kStrip;
     for (int64_t channel = 0; channel < depth; ++channel) {
@@ -294,13 +297,16 @@ bool Winograd::run(const Convolution3x3& conv, Runtime& runtime) const {
   const int64_t block_size = kPoints * tiling.input_pitch();
   std::atomic<bool> finite{true};
 
-  if (tiling.blocks >= wanted_tasks() || strips == 1) {
-    parallel_for(runtime, tiling.blocks, [&](int64_t block, Scratch& scratch) {
+  if (tiling.blocks >= tiling.wanted || strips == 1) {
+    const int64_t grain = tiling.wanted < wanted_tasks() ? ceil_div(tiling.blocks, tiling.wanted) : 1;
+    parallel_ranges(runtime, tiling.blocks, grain, [&](int64_t begin, int64_t end, Scratch& scratch) {
       float *inputs = scratch.take<float>(block_size),
             *sums = scratch.take<float>(kPoints * tiling.sum_pitch());
-      tiling.transform_inputs(block, 0, channels, inputs);
-      for (int64_t strip = 0; strip < strips; ++strip) {
-        if (!tiling.finish_strip(block, strip, inputs, sums)) finite = false;
+      for (int64_t block = begin; block < end; ++block) {
+        tiling.transform_inputs(block, 0, channels, inputs);
+        for (int64_t strip = 0; strip < strips; ++strip) {
+          if (!tiling.finish_strip(block, strip, inputs, sums)) finite = false;
+        }
       }
     });
     return finite;

@@ -28,31 +28,52 @@ void* Scratch::take_bytes(int64_t count, int64_t size) {
   return buffer.data;
 }
 
-int64_t wanted_tasks() {
-  static const int64_t count = std::clamp<int64_t>(2 * std::thread::hardware_concurrency(), 8, 64);
+namespace {
+
+int64_t core_count() {
+  static const int64_t count = std::clamp<int64_t>(std::thread::hardware_concurrency(), 2, 32);
   return count;
 }
 
+}  // namespace
+
+int64_t wanted_tasks() { return std::max<int64_t>(2 * core_count(), 8); }
+
+int64_t tasks_for(double cycles) {
+  // Handing out a task can take a thousand cycles. Only long ones repay more than one for each core.
+  constexpr double kShortest = 6e3, kLong = 150e3;
+  const int64_t count = std::max(std::min<double>(cycles / kShortest, core_count()),
+                                 std::min<double>(cycles / kLong, wanted_tasks()));
+  return std::max<int64_t>(count / 2 * 2, 1);
+}
+
 void parallel_for(Runtime& runtime, int64_t count, const std::function<void(int64_t, Scratch&)>& task) {
-  // The host names no worker, so a task borrows an idle Scratch. It is most often the one that the same
-  // thread has just put back, which is still in that core's cache.
-  std::list<Scratch> idle;
+  if (count == 1) {
+    Scratch scratch(runtime);
+    return task(0, scratch);
+  }
+  // The host names no worker, so each thread remembers the Scratch that it has in this loop. A lock for every
+  // task would cost a microsecond where the cores share no cache.
+  struct Held {
+    uint64_t loop;
+    Scratch* scratch;
+  };
+  static thread_local Held held{};
+  static std::atomic<uint64_t> loops{0};
+  const uint64_t loop = ++loops;
+  std::list<Scratch> scratches;
   std::mutex mutex;
   std::exception_ptr error;
   std::atomic<bool> failed{false};
   runtime.run_tasks(count, [&](int64_t index) {
     if (failed.load(std::memory_order_relaxed)) return;
     try {
-      std::list<Scratch> borrowed;
-      {
+      if (held.loop != loop) {
         const std::lock_guard lock(mutex);
-        if (idle.empty()) idle.emplace_front(runtime);
-        borrowed.splice(borrowed.begin(), idle, idle.begin());
+        held = {loop, &scratches.emplace_back(runtime)};
       }
-      borrowed.front().rewind();
-      task(index, borrowed.front());
-      const std::lock_guard lock(mutex);
-      idle.splice(idle.begin(), borrowed);
+      held.scratch->rewind();
+      task(index, *held.scratch);
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }

@@ -37,6 +37,8 @@ class Scratch {
 
 // How many tasks keep this machine's cores evenly busy. The host does not say how many of them it uses.
 int64_t wanted_tasks();
+// The same for a job of about this many cycles, which may be too short for so many.
+int64_t tasks_for(double cycles);
 
 // Runs task(index, scratch) for each index below `count`, and rethrows the first exception.
 // Callers never cut through a sum, so a result does not depend on the tasks or on the number of threads.

@@ -71,6 +71,10 @@ void copy_matrix(const From* from, To* to, const Matrix matrix, const Finish fin
 template <class Real, class Copy>
 void for_each_matrix(const Layout& layout, const Region& region, const Tile<Real>& tile, Copy&& copy) {
   const bool pixel_major = tile.order == Order::kPixelMajor;
+  if (layout.pixels == 1 && pixel_major) {  // every layout has its channels last
+    return copy(region.image * layout.channels + region.channel, 0,
+                Matrix{region.pixels, region.channels, layout.channels, tile.pitch, false});
+  }
   if (layout.block == 1) {
     return copy((region.image * layout.channels + region.channel) * layout.pixels + region.pixel, 0,
                 Matrix{region.channels, region.pixels, layout.pixels, tile.pitch, pixel_major});
