@@ -18,10 +18,10 @@ import typer
 from benchmarks.engines import OURS, STOCK, in_session
 from benchmarks.tables import milliseconds, print_header, print_row
 from onnxshift import models
-from onnxshift._cases.case import pick
-from onnxshift._measure.error import relative_error
-from onnxshift._measure.timing import take_turns
-from onnxshift.models._net import Feature, Net
+from onnxshift.cases.case import pick
+from onnxshift.measure.error import relative_error
+from onnxshift.measure.timing import take_turns
+from onnxshift.models import Feature, Net
 
 FACTOR, SLACK_SECONDS = 1.05, 20e-6
 Rng = np.random.Generator

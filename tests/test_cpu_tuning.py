@@ -89,6 +89,21 @@ def test_channels_that_fill_no_block(channels, filters):
     assert_same_as_stock(model)
 
 
+@needs_blocks
+@pytest.mark.parametrize(("channels", "filters"), [(20, 32), (32, 28), (44, 20)])
+def test_conv_blur_pools_pad_their_shared_filters_once(channels, filters):
+    layer = """c{0} = Conv<pads=[1, 1, 1, 1]>(a{0}, w, bias) r{0} = Relu(c{0})
+               b{0} = Conv<group={1}, strides=[2, 2]>(r{0}, blur)"""
+    body = f"""a0 = Conv(x, first) a1 = Conv(x, second) {layer.format(0, filters)} {layer.format(1, filters)}
+               p = Conv(b0, last) q = Conv(b1, last) y = Add(p, q)"""
+    weights = {"first": (channels, 32, 1, 1), "second": (channels, 32, 1, 1), "last": (16, filters, 1, 1)}
+    model = parse(body, w=(filters, channels, 3, 3), bias=(filters,), blur=blur_filter(filters), **weights)
+    one, other = (node for node in loaded(model)[0].graph.node if node.op_type == "ConvBlurPool")
+    assert one.input[1] == other.input[1]
+    assert tuned_ops(model)["ReorderOutput"] == 1
+    assert_same_as_stock(model)
+
+
 PACKED = """all = Conv<pads=[1, 1, 1, 1]>(x, field, field_bias)
             a, b, logits = Split<axis=1, num_outputs=3>(all)
             offset = Concat<axis=1>({order})
@@ -138,7 +153,9 @@ def test_winograd_keeps_a_bad_pixel_to_the_outputs_that_read_it(value):
 
 
 @needs_blocks
-@pytest.mark.parametrize(("sizes", "expected"), [("1,32,17,21", 1), ("n,32,17,21", 1), ("n,32,h,w", 2)])
+@pytest.mark.parametrize(
+    ("sizes", "expected"), [("1,32,11,11", 1), ("n,32,11,11", 1), ("3,32,11,11", 2), ("n,32,h,w", 2)]
+)
 def test_a_small_image_stays_with_the_runtime(sizes, expected):
     body = """a = Conv(x, w) r = Relu(a) t = Add(r, a)
               b = Conv<group=32, strides=[2, 2]>(t, blur) c = Conv(b, w) y = Relu(c)"""

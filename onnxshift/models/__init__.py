@@ -19,11 +19,12 @@ from onnxshift.models._layers import (
     per_channel_block,
     tensorflow_block,
 )
-from onnxshift.models._net import Net, example_inputs
+from onnxshift.models._net import Feature, Net, example_inputs
 from onnxshift.models._networks import birefnet_pyramid, centernet_neck, mobilenet_v2, resnet
 from onnxshift.models._roi import deform_ps_roi_pool, deform_roi_pool
 
 __all__ = [
+    "Feature",
     "Net",
     "birefnet_pyramid",
     "blur_pool",

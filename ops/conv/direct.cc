@@ -13,7 +13,6 @@ constexpr int L = kLanes<float>;
 constexpr int kMostSpans = 2 * kSide + 1;                 // of outputs with the same taps, along an axis
 constexpr int64_t kMostPixels = 192, kFewestPixels = 48;  // in a task
 constexpr int64_t kTinyPixels = kMostPixels / (kTaps + 2);
-constexpr int kShortTile = 4;  // rows; it has the time to fetch all of its next weights
 constexpr int64_t kChunkBytes = kVectorBytes == 64 ? 36 << 10 : 18 << 10;
 
 // Outputs along one axis that have the same taps inside the image.
@@ -61,7 +60,7 @@ struct Chunk {
   Activation activation;
 };
 
-// Meanwhile it fetches the weights that lie `ahead` bytes from its own.
+// Unless its loads bound it, it meanwhile fetches the weights that lie `ahead` bytes from its own.
 template <int Rows, int Vectors>
 __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& group, const Pixel* pixels,
                                              int64_t ahead) {
@@ -83,13 +82,7 @@ __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& gr
       const float* weights = chunk.weights + (group.weights_at + (block * kSide + row) * chunk.weights_row);
       const float* const end = x + group.run;
       do {
-        if constexpr (Rows <= kShortTile) {
-          unroll<Vectors>([&](auto j) ONNXSHIFT_LAMBDA {
-            prefetch<kSecondLevel>(uintptr_t(weights + weights_at[j]) + ahead);
-          });
-        } else if (Vectors > 1) {
-          prefetch<kSecondLevel>(uintptr_t(weights) + ahead);
-        }
+        if (Rows * Vectors > 8) prefetch<kSecondLevel>(uintptr_t(weights) + ahead);
         tile.add_products([&](int i) ONNXSHIFT_LAMBDA { return x[x_at[i]]; },
                           [&](int j) ONNXSHIFT_LAMBDA { return load(weights + weights_at[j]); });
         weights += step;
@@ -170,7 +163,7 @@ class Task {
 
     // Full tiles can read their weights from the second-level cache, and deeper chunks move fewer sums.
     const int64_t bytes =
-        by_taps_ || pixel_count_ >= kTileRows * group_count_ ? 4 * kChunkBytes : kChunkBytes;
+        !by_taps_ && pixel_count_ >= kTileRows * group_count_ ? 4 * kChunkBytes : kChunkBytes;
     const int64_t taps = (conv_.down.size > 1 ? kSide : 1) * (conv_.along.size > 1 ? kSide : 1);
     const int64_t depth =
         std::max<int64_t>(bytes / (taps * from.block * vectors * kVectorBytes), 1) * from.block;
@@ -188,9 +181,8 @@ class Task {
       for (const Group* group = groups_; group != groups_ + group_count_; ++group) {
         if (group->rows == 0 && !(chunk.first && group->opens) && !(chunk.last && group->closes)) continue;
         for_each_register_tile(group->count, vectors, [&](int row, auto height, auto width) {
-          convolve_tile<height, width>(
-              chunk, *group, group->pixels + row,
-              (next + (height > kShortTile ? chunk.weights_at[turn++ % width] : 0)) * sizeof(float));
+          convolve_tile<height, width>(chunk, *group, group->pixels + row,
+                                       (next + chunk.weights_at[turn++ % width]) * sizeof(float));
         });
       }
     }

@@ -21,6 +21,8 @@ SESSION_DOMAIN = "ai.onnxshift.session"
 _BLURS = ("BlurPool", "MaxBlurPool")
 # With so few channels to an offset, the kernel works on planes.
 _PLANAR_CHANNELS = 2
+# The padded copy of each constant, for each padding, so that nodes go on sharing their weights.
+_Padded = dict[tuple[ir.Value | None, tuple[int, ...]], ir.Value | None]
 
 
 def set_private(node: ir.Node, **attributes: int) -> None:
@@ -51,8 +53,10 @@ def _remove_marks(model: ir.Model) -> None:
 def remove_reorders(model: ir.Model, block: int) -> None:
     """Joins our nodes to their blocked neighbours, in a model that the runtime has optimized."""
     _remove_marks(model)
+    padded: _Padded = {}
     for node in _candidates(model):
-        channels = _join_blur(node, block) if node.op_type in _BLURS else _join_convolution(node, block)
+        is_blur = node.op_type in _BLURS
+        channels = _join_blur(node, block) if is_blur else _join_convolution(node, block, padded)
         if channels is None:
             continue
         blocked = node.outputs[0]
@@ -79,13 +83,16 @@ def _join_blur(node: ir.Node, block: int) -> int | None:
     return channels
 
 
-def _join_convolution(node: ir.Node, block: int) -> int | None:
+def _join_convolution(node: ir.Node, block: int, padded: _Padded) -> int | None:
     """Blocks each side of a convolution that gains by it. Returns the channels if the output is one."""
     channels = (static_dim(node.inputs[1], 1) or 0) * attribute(node, "group", 1)
     if channels <= _PLANAR_CHANNELS * attribute(node, "offset_group", 1):
         return None
-    blocked, channels = _blocked_source(node.inputs[0])
-    if blocked is not None and channels % block == 0:
+    filters, wanted = static_dim(node.inputs[1], 0) or 0, _is_wanted_blocked(node.outputs[0])
+    blocked, given = _blocked_source(node.inputs[0])
+    padding = (-filters % block if wanted else 0, -channels % block if given == channels else 0)
+    fits = node.op_type == "ConvBlurPool" and any(padding) and _pad_weights(node, padding, padded)
+    if blocked is not None and given == channels and (fits or channels % block == 0):
         set_input(node, 0, blocked)
         set_private(node, session_x_block=block)
     if node.op_type == "DeformConv":
@@ -96,11 +103,28 @@ def _join_convolution(node: ir.Node, block: int) -> int | None:
         if blocked is not None and channels == attribute(node, "offset_group", 1) * taps * per_tap:
             set_input(node, 2, blocked)
             set_private(node, session_offset_block=block)
-    filters = static_dim(node.inputs[1], 0)
-    if not filters or filters % block or not _is_wanted_blocked(node.outputs[0]):
+    if not filters or not wanted or not (fits or filters % block == 0):
         return None
     set_private(node, session_y_block=block)
     return filters
+
+
+def _pad_weights(node: ir.Node, padding: tuple[int, int], padded: _Padded) -> bool:
+    """Adds filters and channels of zeros, as the runtime does for its own. Returns whether it could."""
+    weights, bias = (constant(input_at(node, index)) for index in (1, 2))
+    has_bias = present(input_at(node, 2)) is not None
+    if (
+        weights is None
+        or weights.ndim != 4
+        or (has_bias and (bias is None or bias.shape != weights.shape[:1]))
+    ):
+        return False
+    key = node.inputs[1], padding
+    set_input(node, 1, padded.get(key) or np.pad(weights, [(0, count) for count in (*padding, 0, 0)]))
+    padded[key] = node.inputs[1]
+    if has_bias and bias is not None:
+        set_input(node, 2, np.pad(bias, (0, padding[0])))
+    return True
 
 
 def _is_wanted_blocked(value: ir.Value) -> bool:

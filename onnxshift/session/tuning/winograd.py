@@ -1,4 +1,4 @@
-"""Runs a network's blocked 3x3 convolutions on the Winograd kernel that ConvBlurPool uses."""
+"""Runs a network's blocked 3x3 convolutions on the kernel that ConvBlurPool uses."""
 
 import contextlib
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from onnxshift.session.tuning.compiler import BLOCKED_DOMAIN
 from onnxshift.spec.op import Shape
 
 _ACTIVATIONS = {"": "none", "Relu": "relu", "LeakyRelu": "leaky_relu", "Clip": "clip"}
-# Below this, reading the larger weights costs more than the multiplies save.
-_FEWEST_PIXELS = 160
+# With fewer, reading the weights takes all of the time, and the runtime does that as fast.
+_FEWEST_PIXELS = 9
 
 
 def replace_convolutions(model: ir.Model, block: int, shapes: Mapping[str, Shape | None]) -> None:
