@@ -92,7 +92,7 @@ Sampler<Real>::Sampler(const DeformProblem& problem, const Grid& grid, const Tap
     if (z == axes[0].output && p + run < pixels) z = 0, origin += grid.cells;
   }
   for (int a = 0; a <= kMaxRank; ++a)
-    std::fill_n(anchors_ + a * kTilePixels + pixels, kTilePixels - pixels, 0);
+    std::fill_n(anchors_ + a * kTilePixels + pixels, kTilePixels - pixels, a < kMaxRank ? 0 : origin);
 }
 
 template <class Real>
