@@ -7,7 +7,23 @@ ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 // Rows up to these widths leave too much of a vector unused, in strips and in bands.
-constexpr int kNarrowStrip = 4, kNarrowBand = 32;
+constexpr int kNarrowStrip = 4, kNarrowMaxStrip = 6, kNarrowBand = 32;
+
+// Along an axis of one pixel, the max changes nothing, and a zero border leaves a single tap.
+void shorten_windows(BlurProblem& problem) {
+  problem.has_max = false;
+  for (BlurAxis& axis : problem.axes) {
+    if (axis.max.size == 1 && axis.max.output == 1) {
+      axis.max = {};
+      const Window blur = axis.blur;
+      if (problem.border == Border::kZero && blur.output == 1 && blur.pad >= 0 && blur.pad < blur.kernel) {
+        axis.taps[0] = axis.taps[blur.pad];
+        axis.blur = {};
+      }
+    }
+    problem.has_max |= axis.max.kernel > 1;
+  }
+}
 
 template <class Real>
 void blur_with_channels_last(const BlurProblem& problem, void* y, Runtime& runtime) {
@@ -35,11 +51,14 @@ void blur_with_channels_last(const BlurProblem& problem, void* y, Runtime& runti
 
 void run_blur(BlurProblem problem, void* y, Runtime& runtime) {
   if (problem.batch == 0) return;
+  shorten_windows(problem);
   BlurAxis &height = problem.axes[1], &width = problem.axes[2];
   // In memory, one column is the same as one row.
   if (width.max.size == 1 && width.blur.output == 1) std::swap(height, width);
-  const bool has_planes = problem.x_layout.block == 1 && problem.x_layout.channels >= 8;
-  if ((!has_planes || width.max.size > kNarrowStrip) && blur_in_strips(problem, y, runtime)) return;
+  const int64_t channels = problem.x_layout.channels;
+  const bool has_planes = problem.x_layout.block == 1 && (channels >= 8 || channels > width.max.size);
+  const bool narrow = has_planes && width.max.size <= (problem.has_max ? kNarrowMaxStrip : kNarrowStrip);
+  if (!narrow && blur_in_strips(problem, y, runtime)) return;
   if (!has_planes || width.max.size > kNarrowBand) return blur_in_bands(problem, y, runtime);
   if (problem.dtype == DType::kFloat64) return blur_with_channels_last<double>(problem, y, runtime);
   blur_with_channels_last<float>(problem, y, runtime);

@@ -212,7 +212,10 @@ bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime) {
     return false;
   // Where a strip leaves much of its vectors unused, long rows do better in bands.
   const bool sparse = L < 16 && (height.blur.stride == 1 || width.blur.kernel + width.max.kernel > 5);
-  if (sparse && width.max.size > 48) return false;
+  // So do a few long rows, which do not repay planning the strips.
+  const int64_t rows = height.blur.output;
+  const bool few_rows = rows < 3 || problem.batch * problem.x_layout.channels * rows < 128;
+  if ((sparse || few_rows) && width.max.size > 48) return false;
   if (problem.dtype == DType::kFloat16) return run(problem, static_cast<Half*>(y), runtime);
   return problem.dtype == DType::kFloat32 && run(problem, static_cast<float*>(y), runtime);
 }

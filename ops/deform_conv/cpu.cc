@@ -35,7 +35,7 @@ class Convolution {
         runtime_(runtime),
         shared_(runtime),
         images_at_once_(std::clamp<int64_t>(
-            kCopiedBytes / (BorderedImages<Real>::elements_per_image(problem, plan) * sizeof(Real)), 1,
+            kCopiedBytes / (BorderedImages<Real>::elements_per_image(problem, plan) * sizeof(Real) + 1), 1,
             problem.batch)),
         images_(problem, plan, images_at_once_, shared_),
         taps_(shared_.take<Tap>(problem.taps)) {

@@ -14,22 +14,24 @@ Order order_of(const Slice& slice) { return slice.pitch == 1 ? Order::kChannelMa
 
 }  // namespace
 
-Grid::Grid(const DeformProblem& problem) : step{}, origin(1), cells(1) {
+Grid::Grid(const DeformProblem& problem, const Plan& plan) : step{}, origin(1), cells(1) {
+  bordered = plan.slices.front().pitch > 1 || problem.x_layout.block > 1 || problem.dtype == DType::kFloat16;
   int64_t pitch = 1;
   for (int a = kMaxRank - 1; a >= kMaxRank - problem.rank; --a) {
-    step[a] = pitch;
+    step[a] = bordered || problem.axes[a].size > 1 ? pitch : 0;
     origin += pitch;
     cells += pitch * problem.axes[a].size;
-    pitch *= problem.axes[a].size + 1;
+    pitch *= problem.axes[a].size + bordered;
   }
   cells += origin;
   if (cells > 64) cells = round_up(cells, 16);  // keeps every slice aligned
+  if (!bordered) origin = 0, cells = problem.x_layout.channels * problem.x_layout.pixels;
 }
 
 template <class Real>
 BorderedImages<Real>::BorderedImages(const DeformProblem& problem, const Plan& plan, int64_t count,
                                      Scratch& scratch)
-    : grid(problem),
+    : grid(problem, plan),
       problem_(problem),
       plan_(plan),
       count_(count),
@@ -37,6 +39,7 @@ BorderedImages<Real>::BorderedImages(const DeformProblem& problem, const Plan& p
 
 template <class Real>
 void BorderedImages<Real>::fill(int64_t first, int64_t count, Runtime& runtime) {
+  if (!grid.bordered) return;
   first_ = first;
   problem_.axes[2].size < kLanes<Real> ? fill_narrow_rows(count, runtime) : fill_rows(count, runtime);
 }
@@ -68,7 +71,7 @@ void BorderedImages<Real>::fill_narrow_rows(int64_t count, Runtime& runtime) {
           read_tile<Real>(problem_.x, problem_.dtype, problem_.x_layout,
                           {image, slice.channel, slice.width, first_row * width, pixels},
                           {staging, pitch, order_of(slice)});
-          Real* const target = data(image, slice);
+          Real* const target = copy_of(image, slice);
           std::fill(target + (first_row ? row_start(first_row) : 0) * pitch,
                     target + row_start(end_row) * pitch, Real{});
           const Real* from = staging;
@@ -96,7 +99,7 @@ void BorderedImages<Real>::fill_rows(int64_t count, Runtime& runtime) {
     for (int64_t remaining = end - begin; remaining > 0; ++plane, row = 0) {
       const int64_t image = first_ + plane / slices;
       const Slice& slice = plan_.slices[plane % slices];
-      Real* const target = data(image, slice);
+      Real* const target = copy_of(image, slice);
       const auto zero = [&](int64_t from, int64_t to) {
         std::fill(target + from * slice.pitch, target + to * slice.pitch, Real{});
       };

@@ -2,6 +2,8 @@
 //
 // One zero ends each row and also serves as the next row's left border; a row of zeros does the same between
 // depth slices. Every corner of the cell at index 0 is zero too, and that is where an outside sample points.
+//
+// Where each slice is one channel, the planes of a channels-first input serve as they are, with no border.
 #pragma once
 
 #include "deform_conv/plan.h"
@@ -9,10 +11,11 @@
 ONNXSHIFT_TARGET_BEGIN
 
 struct Grid {
-  explicit Grid(const DeformProblem& problem);
+  Grid(const DeformProblem& problem, const Plan& plan);
 
-  int64_t step[kMaxRank];  // between neighbours on each axis, or 0 on an axis that the input lacks
-  int64_t origin, cells;   // the index of the first pixel, and the count with the border
+  bool bordered;
+  int64_t step[kMaxRank];  // between neighbours on each axis, or 0 where there are none
+  int64_t origin, cells;   // the index of the first pixel, and the step to the next image
 };
 
 template <class Real>
@@ -21,19 +24,24 @@ class BorderedImages {
   BorderedImages(const DeformProblem& problem, const Plan& plan, int64_t count, Scratch& scratch);
 
   static int64_t elements_per_image(const DeformProblem& problem, const Plan& plan) {
-    return Grid(problem).cells * (plan.slices.back().before + plan.slices.back().pitch);
+    const Grid grid(problem, plan);
+    return grid.cells * grid.bordered * (plan.slices.back().before + plan.slices.back().pitch);
   }
 
   // Copies `count` images of the input, from `first` on.
   void fill(int64_t first, int64_t count, Runtime& runtime);
 
-  Real* data(int64_t image, const Slice& slice) const {
-    return data_ + (slice.before * count_ + (image - first_) * slice.pitch) * grid.cells;
+  const Real* data(int64_t image, const Slice& slice) const {
+    if (grid.bordered) return copy_of(image, slice);
+    return static_cast<const Real*>(problem_.x) + problem_.x_layout.at(image, slice.channel, 0);
   }
 
   const Grid grid;
 
  private:
+  Real* copy_of(int64_t image, const Slice& slice) const {
+    return data_ + (slice.before * count_ + (image - first_) * slice.pitch) * grid.cells;
+  }
   void fill_rows(int64_t count, Runtime& runtime);
   void fill_narrow_rows(int64_t count, Runtime& runtime);
   int64_t row_start(int64_t row) const;

@@ -11,6 +11,7 @@ namespace {
 
 // A pass is deep enough to hide the loads and stores of its sums, and no deeper, to stay in cache.
 constexpr int kWideDepth = kVectorBytes == 64 ? 576 : 288, kThinDepth = 144;
+constexpr int kThinFilters = 48;  // in a span, so that its sums stay in the first-level cache
 
 // The method for samples that are blended along the channels.
 Method blending_method(const DeformProblem& problem, int lanes) {
@@ -21,21 +22,25 @@ Method blending_method(const DeformProblem& problem, int lanes) {
 }
 
 // Whether each channel stays a plane of its own, and is gathered along the pixels. That costs more a sample
-// than a blend, unless few channels share an offset, but a channels-first layer then needs no transpose.
+// than a blend, unless few channels share an offset, but a channels-first layer then needs no copy.
 bool is_planar(const DeformProblem& problem, int lanes) {
   if (!problem.offset) return false;
   const int64_t sharing = problem.channels / problem.offset_group;
   if (sharing <= 2) return true;
   if (problem.x_layout.block > 1 || problem.y_layout.block > 1) return false;
   // Measured cycles for one output pixel, apart from the multiplies.
-  constexpr double kGather = 1.4, kCopy = 0.3, kBlend = 2.25, kTranspose = 4;
+  constexpr double kGather = 1.4, kBlend = 2.25, kTranspose = 4, kSkippedPixel = 0.6, kThinLoss = 0.06;
   const double corner_rows = problem.taps << (problem.rank - 1),
                vectors = problem.offset_group * ceil_div(sharing, lanes);
   const double inputs = 1.0 * problem.axes[0].stride * problem.axes[1].stride * problem.axes[2].stride;
-  const double results = blending_method(problem, lanes) == Method::kThin ? problem.taps * vectors
-                                                                          : 1.0 * problem.filters / lanes;
-  return problem.channels * (corner_rows * kGather + inputs * kCopy) <
-         vectors * (corner_rows * kBlend + inputs * kTranspose) + results * kTranspose;
+  const bool thin = blending_method(problem, lanes) == Method::kThin;
+  const double results = thin ? problem.taps * vectors : 1.0 * problem.filters / lanes;
+  // The thin method multiplies a little more slowly than the wide one.
+  const double loss = thin ? 0 : kThinLoss * problem.taps * problem.filters / problem.group / lanes;
+  // The blend needs a copy even of the pixels that a stride skips, and that copy waits for memory.
+  const double skipped = problem.channels * (inputs - 1) * kSkippedPixel;
+  return problem.channels * (corner_rows * kGather + loss) <
+         vectors * (corner_rows * kBlend + inputs * kTranspose) + results * kTranspose + skipped;
 }
 
 }  // namespace
@@ -80,11 +85,12 @@ void Plan::cut_filters(const DeformProblem& problem, int lanes) {
       spans.push_back({slice.channel, slice.width, slice.before, slice.pitch});
     return;
   }
-  // A wide span is one strip of one group. A thin one is enough whole groups to transpose well.
+  // A span is one strip of one group. Thin groups are joined, enough of them to transpose well.
   const int64_t in_group = problem.filters / problem.group;
+  const int64_t strip = method == Method::kWide ? kStripVectors * lanes : kThinFilters;
   for (int64_t filter = 0, before = 0; filter < problem.filters;) {
-    const int64_t count = method == Method::kWide
-                              ? std::min<int64_t>(kStripVectors * lanes, in_group - filter % in_group)
+    const int64_t count = method == Method::kWide || in_group >= lanes
+                              ? std::min(strip, in_group - filter % in_group)
                               : std::min(round_up(lanes, in_group), problem.filters - filter);
     spans.push_back({filter, count, before, round_up(count, lanes)});
     filter += count;

@@ -65,8 +65,9 @@ Sampler<Real>::Sampler(const DeformProblem& problem, const Grid& grid, const Tap
                        int64_t first_pixel, int pixels, Scratch& scratch)
     : problem_(problem), grid_(grid), taps_(taps), image_(image), first_pixel_(first_pixel), pixels_(pixels) {
   const int64_t table = std::min(problem.taps, kStepTaps) * kTilePixels;
-  anchors_ = scratch.take<Int>((kMaxRank + 1) * kTilePixels + table);
+  anchors_ = scratch.take<Int>((kMaxRank + 1) * kTilePixels + 2 * table);
   cells_ = anchors_ + (kMaxRank + 1) * kTilePixels;
+  kept_ = cells_ + table;
   offsets_ = scratch.take<Real>(table * (problem.rank + 1 + (1 << problem.rank)));
   masks_ = offsets_ + table * problem.rank;
   weights_ = masks_ + table;
@@ -112,11 +113,13 @@ void Sampler<Real>::locate_taps(const Step& step, const Slice& slice) {
   };
   read(problem_.offset, problem_.offset_layout, first * problem_.rank, step.taps * problem_.rank, offsets_);
   read(problem_.mask, problem_.mask_layout, problem_.mask_logits_at + first, step.taps, masks_);
-  with_constant<2, 1, 3>(problem_.rank, [&](auto rank) { locate_in<rank>(step); });
+  with_constant<2, 1, 3>(problem_.rank, [&](auto rank) {
+    grid_.bordered ? locate_in<rank, true>(step) : locate_in<rank, false>(step);
+  });
 }
 
 template <class Real>
-template <int Rank>
+template <int Rank, bool Bordered>
 void Sampler<Real>::locate_in(const Step& step) {
   using Cells = Vec<std::make_unsigned_t<Int>>;  // an outside sample's index may wrap before it is dropped
   const Real scale = problem_.offset_scale;
@@ -134,20 +137,33 @@ void Sampler<Real>::locate_in(const Step& step) {
       Vec<Real> weight[1 << Rank];
       weight[0] = logits ? sigmoid<Real>(load(masks + p)) : load(masks + p);
       Cells cell = Cells(load(anchors + kMaxRank * kTilePixels + p));
-      Vec<Int> lowest{};
+      Vec<Int> lowest{}, kept = splat(Int{1});
       unroll<Rank>([&](auto bit) ONNXSHIFT_LAMBDA {
         constexpr int a = kMaxRank - 1 - bit;
         const Vec<Real> delta =
             (load(offsets + tap.component[a] * kTilePixels + p) + Real(tap.lead[a])) * scale;
         const auto position = locate(load(anchors + a * kTilePixels + p) + tap.shift[a], delta, sizes[a]);
-        cell += bit ? Cells(position.cell) * std::make_unsigned_t<Int>(grid.step[a]) : Cells(position.cell);
+        Vec<Int> first = position.cell;
+        Vec<Real> low = 1 - position.fraction, high = position.fraction;
+        if constexpr (!Bordered) {
+          // A cell that overhangs the image moves in by one pixel, and so its two corners change places.
+          // On an axis of one pixel, the second corner never counts.
+          const Vec<Int> pair = splat(Int{sizes[a] > 1 ? -1 : 0});
+          const Vec<Int> before = first < 0, after = (first == sizes[a] - 1) & pair;
+          kept = (kept & ~after) | (kept & ~before & pair) << (1 << bit);
+          first += after - before;
+          high = before | after ? low : high;
+          low = before | after ? position.fraction : low;
+        }
+        cell += bit ? Cells(first) * std::make_unsigned_t<Int>(grid.step[a]) : Cells(first);
         lowest = position.cell < lowest ? position.cell : lowest;
         unroll<(1 << bit)>([&](auto corner) ONNXSHIFT_LAMBDA {
-          weight[corner + (1 << bit)] = weight[corner] * position.fraction;
-          weight[corner] *= 1 - position.fraction;
+          weight[corner + (1 << bit)] = weight[corner] * high;
+          weight[corner] *= low;
         });
       });
       store(cells + p, lowest == kOutside ? Vec<Int>{} : Vec<Int>(cell));
+      if (!Bordered) store(kept_ + t * kTilePixels + p, lowest == kOutside ? Vec<Int>{} : kept);
       unroll<(1 << Rank)>([&](auto corner) ONNXSHIFT_LAMBDA {
         if (corner == 0 || !plain) store(weights + corner * kTilePixels + p, weight[corner]);
       });
@@ -215,25 +231,30 @@ void Sampler<Real>::gather(const Real* plane, Real* to, int64_t tap_pitch) const
   with_constant<2, 1, 4>(1 << (problem_.rank - 1), [&](auto rows) {
     constexpr int kRows = rows;
     const int pixels = round_up(pixels_, L);
+    const bool bordered = grid_.bordered;
     const Real* const starts[] = {plane, plane + grid_.step[1], plane + grid_.step[0],
                                   plane + grid_.step[0] + grid_.step[1]};
     alignas(kVectorBytes) Real pairs[kRows][2 * kTilePixels];
     for (int tap = 0; tap < tap_count_; ++tap) {
       const Int* cells = cells_ + tap * kTilePixels;
       const Real* weights = weights_ + tap * 2 * kRows * kTilePixels;
+      with_constant<2, 1>(bordered || problem_.axes[2].size > 1 ? 2 : 1, [&](auto count) ONNXSHIFT_LAMBDA {
+        constexpr size_t kBytes = count * sizeof(Real);
+        if (count == 1) __builtin_memset(pairs, 0, sizeof pairs);
 #pragma GCC unroll 4
-      for (int p = 0; p < pixels; ++p) {
-        const int64_t cell = cells[p];
-        unroll<kRows>([&](auto r) ONNXSHIFT_LAMBDA {
-          __builtin_memcpy(pairs[r] + 2 * p, starts[r] + cell, 2 * sizeof(Real));
-        });
-      }
+        for (int p = 0; p < pixels; ++p) {
+          const int64_t cell = cells[p];
+          unroll<kRows>(
+              [&](auto r) ONNXSHIFT_LAMBDA { __builtin_memcpy(pairs[r] + 2 * p, starts[r] + cell, kBytes); });
+        }
+      });
       for (int p = 0; p < pixels; p += L) {
+        const Vec<Int> kept = bordered ? splat(Int{-1}) : load(kept_ + tap * kTilePixels + p);
         Vec<Real> sum{};
-        unroll<kRows>([&](auto r) ONNXSHIFT_LAMBDA {
-          const Vec<Real> low = load(pairs[r] + 2 * p), high = load(pairs[r] + 2 * p + L);
-          sum += load(weights + 2 * r * kTilePixels + p) * shuffle<Alternate<0>, Real>(low, high);
-          sum += load(weights + (2 * r + 1) * kTilePixels + p) * shuffle<Alternate<1>, Real>(low, high);
+        unroll<2 * kRows>([&](auto corner) ONNXSHIFT_LAMBDA {
+          const Real* pair = pairs[corner / 2] + 2 * p;
+          const Vec<Real> value = shuffle<Alternate<corner % 2>, Real>(load(pair), load(pair + L));
+          sum += load(weights + corner * kTilePixels + p) * ((kept & 1 << corner) != 0 ? value : Vec<Real>{});
         });
         store(to + tap * tap_pitch + p, sum);
       }

@@ -35,7 +35,7 @@ class Sampler {
  private:
   using Int = IntOf<Real>;
 
-  template <int Rank>
+  template <int Rank, bool Bordered>
   void locate_in(const Step& step);
   template <class Body>
   void with_shape(const Slice& slice, Body&& body) const;
@@ -52,6 +52,7 @@ class Sampler {
   Real* offsets_;  // [tap][axis]
   Real* masks_;    // [tap]
   Int* cells_;     // [tap]
+  Int* kept_;      // [tap]: without a border, a bit for each corner that counts
   Real* weights_;  // [tap][corner]; bit 0 of a corner is the last axis
 };
 
