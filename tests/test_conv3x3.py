@@ -12,6 +12,7 @@ import pytest
 
 import onnxshift
 from onnxshift.library import build_info
+from onnxshift.measure.memory import peak_memory
 from tests.forms import session
 from tests.native.build import ROOT, run
 
@@ -187,6 +188,21 @@ def test_nodes_that_pack_one_weight_differently():
         assert_within_rounding(got, x, w)
 
 
+@pytest.mark.parametrize("size", [2, 16])
+def test_nodes_that_share_a_weight_share_its_packed_form(size, tmp_path):
+    step = """a{0} = ai.onnxshift.ConvBlurPool<kernel_shape=[1, 1], strides=[1, 1]>(b{0}, k)
+              b{1} = ai.onnxshift.DeformConv<pads=[1, 1, 1, 1]>(a{0}, k, still) """
+    weights = {"k": normal(256, 256, 3, 3) / 48, "still": np.zeros((1, 18, size, size), np.float32)}
+    peaks = []
+    for steps in 1, 41:
+        body = "b0 = Identity(x) " + "".join(step.format(index, index + 1) for index in range(steps))
+        onnx.save(parse(body, 256, f"float[?,?,?,?] b{steps}", **weights), tmp_path / "model.onnx")
+        peaks.append(
+            peak_memory(str(tmp_path / "model.onnx"), {"x": normal(1, 256, size, size)}, stock=False)
+        )
+    assert peaks[1] - peaks[0] < 20 * weights["k"].nbytes  # Either op alone would add 40 copies.
+
+
 @pytest.mark.parametrize("size", [3, 20])
 def test_new_weights_at_the_address_of_a_living_session_s(size):
     x, w = normal(1, 32, size, size), normal(32, 32, 3, 3)
@@ -209,5 +225,5 @@ def test_new_weights_at_the_address_of_a_living_session_s(size):
 
 @pytest.mark.parametrize("isa", [isa for isa in build_info()["isas"] if isa != build_info()["isa"]])
 def test_all_of_this_on_another_instruction_set(isa):
-    command = sys.executable, "-m", "pytest", "-q", __file__, "-k", "not another_instruction_set"
+    command = sys.executable, "-m", "pytest", "-q", __file__, "-k", "not (instruction_set or share)"
     run(*command, cwd=ROOT, env=os.environ | {"ONNXSHIFT_ISA": isa})
