@@ -16,7 +16,7 @@ from onnxshift.graph.edit import set_input
 from onnxshift.graph.load import load_model
 from onnxshift.graph.read import static_shape
 from onnxshift.graph.save import to_proto
-from tests.rewriting import binomial, build, check, noise, our_ops, stock
+from tests.rewriting import STOCK_HAS_DEFORM_CONV, binomial, build, check, noise, our_ops, stock
 from tests.test_exports import EXPORTS, INDEX
 
 ONE = [0, 0, 1, 1] * 2
@@ -188,6 +188,18 @@ def test_a_body_runs_inside_two_ifs_that_the_runtime_can_decide(test):
     model = build(body, always=True, two=2, nine=9, p=ONE)
     assert check(model) == ("BlurPool", "")
     assert [node.op_type for node in onnxshift.optimize(model).graph.node] == ["BlurPool"]
+
+
+@pytest.mark.skipif(not STOCK_HAS_DEFORM_CONV, reason="this runtime has no DeformConv for the body")
+def test_a_body_reads_a_tensor_whose_shape_is_read_too():
+    body = """offset = Conv(x, k) d = DeformConv<group=4>(x, w, offset)
+        s = Shape(offset) sizes = Cast<to=1>(s) y = Div(d, sizes)"""
+    model = build(body, (2, 4, 9, 6), k=noise(18, 4, 3, 3))
+    feeds = {"x": noise(2, 4, 9, 6).astype(np.float32)}
+    saved = onnxshift.optimize(model).SerializeToString()
+    (expected,) = onnxshift.InferenceSession(saved).run(None, feeds)
+    (got,) = onnxruntime.InferenceSession(saved).run(None, feeds)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
 def test_a_known_branch_may_give_a_constant_or_one_tensor_twice():

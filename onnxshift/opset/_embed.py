@@ -5,9 +5,10 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 
-from onnxshift.graph.edit import replace_value
+from onnxshift.graph.constants import constant
+from onnxshift.graph.edit import replace_node, replace_value
 from onnxshift.graph.normalize import fix_names, set_ir_version
-from onnxshift.graph.read import dtype_of
+from onnxshift.graph.read import dtype_of, is_op
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
 from onnxshift.opset._nodes import (
     BODY_OPSET,
@@ -39,6 +40,7 @@ def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
     raise_opset(model, BODY_OPSET)
     set_ir_version(model, 8)
     infer_shapes(model)
+    _settle_static_shapes(model)
     for node in nested_nodes(model):
         inline_body(node, model.opset_imports[""])
     complete(model)
@@ -51,6 +53,13 @@ def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
         double = any(dtype_of(node) in (ir.DataType.DOUBLE, None) for node in callers)
         function = bodies.build(body, op_type, model.opset_imports[""], double)
         model.functions[function.identifier()] = function
+
+
+def _settle_static_shapes(model: ir.Model) -> None:
+    """Where ONNX Runtime folds a Shape, it may remove the tensor too, though a body's If reads it."""
+    for node in [node for node in model.graph.all_nodes() if is_op(node, "Shape")]:
+        if node.graph is not None and (sizes := constant(node.outputs[0])) is not None:
+            replace_node(node, "Constant", [], {"value": ir.tensor(sizes)})
 
 
 def nested_nodes(model: ir.Model) -> list[ir.Node]:

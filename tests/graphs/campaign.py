@@ -47,6 +47,8 @@ class Campaign:
             again = judge(smaller, seed, self.our_routes, first.route)
             return first in again.findings or (may_excuse and first in again.excused)
 
+        # The runtime may crash on a smaller graph, which would hide the finding.
+        print(f"seed {seed}: shrinking for {first.route}: {first.kind}", flush=True)
         case = shrink(case, fails)
         excused = judge(case, seed, self.our_routes).excused if may_excuse else []
         if first in excused:
