@@ -60,7 +60,7 @@ struct Chunk {
   Activation activation;
 };
 
-// Unless its loads bound it, it meanwhile fetches the weights that lie `ahead` bytes from its own.
+// Unless its loads already bound it, it meanwhile fetches the weights that lie `ahead` bytes from its own.
 template <int Rows, int Vectors>
 __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& group, const Pixel* pixels,
                                              int64_t ahead) {
@@ -82,7 +82,7 @@ __attribute__((noinline)) void convolve_tile(const Chunk& chunk, const Group& gr
       const float* weights = chunk.weights + (group.weights_at + (block * kSide + row) * chunk.weights_row);
       const float* const end = x + group.run;
       do {
-        if (Rows * Vectors > 8) prefetch<kSecondLevel>(uintptr_t(weights) + ahead);
+        if (Rows * Vectors > 8 || Vectors == 2) prefetch<kSecondLevel>(uintptr_t(weights) + ahead);
         tile.add_products([&](int i) ONNXSHIFT_LAMBDA { return x[x_at[i]]; },
                           [&](int j) ONNXSHIFT_LAMBDA { return load(weights + weights_at[j]); });
         weights += step;
