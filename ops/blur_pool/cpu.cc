@@ -8,6 +8,7 @@ namespace {
 
 // Rows up to these widths leave too much of a vector unused, in strips and in bands.
 constexpr int kNarrowStrip = 4, kNarrowMaxStrip = 6, kNarrowBand = 32;
+constexpr int kSmallPlane = 64;  // pixels; it does not repay a band's setup
 
 // Along an axis of one pixel, the max changes nothing, and a zero border leaves a single tap.
 void shorten_windows(BlurProblem& problem) {
@@ -59,7 +60,8 @@ void run_blur(BlurProblem problem, void* y, Runtime& runtime) {
   const bool has_planes = problem.x_layout.block == 1 && (channels >= 8 || channels > width.max.size);
   const bool narrow = has_planes && width.max.size <= (problem.has_max ? kNarrowMaxStrip : kNarrowStrip);
   if (!narrow && blur_in_strips(problem, y, runtime)) return;
-  if (!has_planes || width.max.size > kNarrowBand) return blur_in_bands(problem, y, runtime);
+  if (!has_planes || (width.max.size > kNarrowBand && problem.x_layout.pixels > kSmallPlane))
+    return blur_in_bands(problem, y, runtime);
   if (problem.dtype == DType::kFloat64) return blur_with_channels_last<double>(problem, y, runtime);
   blur_with_channels_last<float>(problem, y, runtime);
 }

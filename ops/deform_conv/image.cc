@@ -15,7 +15,9 @@ Order order_of(const Slice& slice) { return slice.pitch == 1 ? Order::kChannelMa
 }  // namespace
 
 Grid::Grid(const DeformProblem& problem, const Plan& plan) : step{}, origin(1), cells(1) {
-  bordered = plan.slices.front().pitch > 1 || problem.x_layout.block > 1 || problem.dtype == DType::kFloat16;
+  // Doing without a border costs a little at each tap, which only a single one repays.
+  bordered = problem.taps > 1 || plan.slices.front().pitch > 1 || problem.x_layout.block > 1 ||
+             problem.dtype == DType::kFloat16;
   int64_t pitch = 1;
   for (int a = kMaxRank - 1; a >= kMaxRank - problem.rank; --a) {
     step[a] = bordered || problem.axes[a].size > 1 ? pitch : 0;

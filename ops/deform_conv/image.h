@@ -3,7 +3,7 @@
 // One zero ends each row and also serves as the next row's left border; a row of zeros does the same between
 // depth slices. Every corner of the cell at index 0 is zero too, and that is where an outside sample points.
 //
-// Where each slice is one channel, the planes of a channels-first input serve as they are, with no border.
+// With one tap and slices of one channel, the planes of a channels-first input serve as they are.
 #pragma once
 
 #include "deform_conv/plan.h"
