@@ -248,16 +248,19 @@ void Sampler<Real>::gather(const Real* plane, Real* to, int64_t tap_pitch) const
               [&](auto r) ONNXSHIFT_LAMBDA { __builtin_memcpy(pairs[r] + 2 * p, starts[r] + cell, kBytes); });
         }
       });
-      for (int p = 0; p < pixels; p += L) {
-        const Vec<Int> kept = bordered ? splat(Int{-1}) : load(kept_ + tap * kTilePixels + p);
-        Vec<Real> sum{};
-        unroll<2 * kRows>([&](auto corner) ONNXSHIFT_LAMBDA {
-          const Real* pair = pairs[corner / 2] + 2 * p;
-          const Vec<Real> value = shuffle<Alternate<corner % 2>, Real>(load(pair), load(pair + L));
-          sum += load(weights + corner * kTilePixels + p) * ((kept & 1 << corner) != 0 ? value : Vec<Real>{});
-        });
-        store(to + tap * tap_pitch + p, sum);
-      }
+      with_constant<1, 0>(bordered, [&](auto keeps_all) ONNXSHIFT_LAMBDA {
+        for (int p = 0; p < pixels; p += L) {
+          const Vec<Int> kept = keeps_all ? splat(Int{-1}) : load(kept_ + tap * kTilePixels + p);
+          Vec<Real> sum{};
+          unroll<2 * kRows>([&](auto corner) ONNXSHIFT_LAMBDA {
+            const Real* pair = pairs[corner / 2] + 2 * p;
+            const Vec<Real> value = shuffle<Alternate<corner % 2>, Real>(load(pair), load(pair + L));
+            sum +=
+                load(weights + corner * kTilePixels + p) * ((kept & 1 << corner) != 0 ? value : Vec<Real>{});
+          });
+          store(to + tap * tap_pitch + p, sum);
+        }
+      });
     }
   });
 }
