@@ -67,7 +67,7 @@ _ROWS = {
     "uneven": _row((2, 6, 11, 9), 5, **_UNEVEN),
     "no-pads": _row((1, 4, 7, 8), 3, pads=[0] * 4),
     "kernel-1": _row((2, 19, 9, 13), 35, kernel=(1, 1)),
-    "kernel-1-strided": _row((3, 40, 9, 14), 21, kernel=(1, 1), strides=[2, 3], pixels=_BAD_PIXELS * 3),
+    "not-finite-strided": _row((3, 40, 9, 14), 21, kernel=(1, 1), strides=[2, 3], pixels=_BAD_PIXELS * 3),
     "kernel-7": _row((1, 7, 8, 9), 6, kernel=(7, 7)),
     "longest-kernel": _row((1, 2, 3, 9), 2, kernel=(1, 64)),
     "stride-2": _row((3, 16, 10, 11), 24, strides=[2, 2]),
