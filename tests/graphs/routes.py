@@ -40,6 +40,9 @@ def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
         return started
 
     deform_conv = HAS_DEFORM_CONV and turn % 2 == 1
+    # No Slice can stand for a Pad whose axes are fed, and `lower` says so.
+    fed = {value.name for value in case.model.graph.input}
+    slice_pads = turn % 4 > 1 and not any(n.op_type == "Pad" and fed & {*n.input[3:]} for n in case.nodes())
     routes = {
         "session": session,
         "optimize, with the library": lambda: _start(
@@ -47,7 +50,7 @@ def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
         ),
         "optimize, without the library": lambda: stock(optimized()),
         "lower" if deform_conv else "lower, without DeformConv": lambda: stock(
-            onnxshift.lower(model, deform_conv, slice_pads=turn % 4 > 1).SerializeToString()
+            onnxshift.lower(model, deform_conv, slice_pads=slice_pads).SerializeToString()
         ),
     }
     # Where the original needs the runtime's DeformConv, the function body may too.
