@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(onnxshift LANGUAGES CXX)
 
+if(MSVC OR (WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"))
+  # The first has no vector extensions, and the second misaligns AVX registers on the stack.
+  message(FATAL_ERROR "MSVC and MinGW's GCC cannot build the kernels. Use the toolchain file ops/zig.cmake.")
+endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -8,6 +12,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast>")
 
@@ -60,11 +65,14 @@ foreach(isa IN LISTS ONNXSHIFT_ISAS)
   target_compile_definitions(onnxshift_cpu PRIVATE ONNXSHIFT_HAS_${upper})
 endforeach()
 
-add_library(onnxshift MODULE ort/build_info.cc ort/node.cc ort/register.cc ort/shape_function.cc)
-target_link_libraries(onnxshift PRIVATE onnxshift_cpu)
-if(NOT APPLE)
-  # The runtime unloads the library with the options that registered it, while sessions may still use it.
-  target_link_options(onnxshift PRIVATE -Wl,-z,nodelete -Wl,--no-undefined
+add_library(onnxshift MODULE ort/build_info.cc ort/node.cc ort/register.cc ort/shape_function.cc ort/stay_loaded.cc)
+target_link_libraries(onnxshift PRIVATE onnxshift_cpu ${CMAKE_DL_LIBS})
+if(WIN32)
+  set_target_properties(onnxshift PROPERTIES PREFIX "")
+elseif(APPLE)
+  set_target_properties(onnxshift PROPERTIES SUFFIX .dylib)
+else()
+  target_link_options(onnxshift PRIVATE -Wl,--no-undefined
                       -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/ort/exports.map)
 endif()
 include(cuda.cmake)

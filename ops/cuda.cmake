@@ -17,6 +17,10 @@ macro(without_cuda reason)
   return()
 endmacro()
 
+if(ONNXSHIFT_ZIG)
+  without_cuda("nvcc does not work with Zig. They need Linux and GCC.")
+endif()
+
 # Both halves of the library must come from one compiler.
 if(NOT DEFINED ENV{CUDAHOSTCXX})
   set(ENV{CUDAHOSTCXX} ${CMAKE_CXX_COMPILER})

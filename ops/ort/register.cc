@@ -8,6 +8,7 @@
 #include "ort/build_info.h"
 #include "ort/gpu_node.h"
 #include "ort/shape_function.h"
+#include "ort/stay_loaded.h"
 #include "simd/isa.h"
 
 namespace onnxshift::ort {
@@ -152,7 +153,11 @@ void register_ops(OrtSessionOptions* options, Version runtime) {
 }  // namespace
 }  // namespace onnxshift::ort
 
+#ifdef _WIN32
+#define ONNXSHIFT_EXPORT extern "C" __declspec(dllexport)
+#else
 #define ONNXSHIFT_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 ONNXSHIFT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                               const onnxshift::ort::ApiBase* base) {
@@ -165,6 +170,7 @@ ONNXSHIFT_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
   return guarded([&] {
     onnxshift::require(supported, "onnxshift needs ONNX Runtime 1.20 or newer, got ",
                        base->GetVersionString());
+    stay_loaded();
     register_ops(options, parse_version(base->GetVersionString()));
   });
 }

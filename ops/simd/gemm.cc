@@ -14,8 +14,11 @@ __attribute__((noinline)) void multiply_tile(const Product<Real>& product, int64
 
   const int64_t a_row = product.a_row, a_step = product.a_step, b_step = product.b_step;
   const Real *a = product.a + row * a_row, *b = product.b;
+  // Clang would reach each row from the last, in a chain of additions that a narrow tile waits for.
+  int64_t rows[Rows] = {};
+  unroll<Rows - 1>([&](auto i) ONNXSHIFT_LAMBDA { rows[i + 1] = opaque((i + 1) * a_row); });
   const auto step = [&]() ONNXSHIFT_LAMBDA {
-    tile.add_products([&](int i) ONNXSHIFT_LAMBDA { return a[i * a_row]; },
+    tile.add_products([&](int i) ONNXSHIFT_LAMBDA { return a[rows[i]]; },
                       [&](int j) ONNXSHIFT_LAMBDA { return load(b + j * L); });
     a += a_step;
     b += b_step;

@@ -3,6 +3,10 @@
 #include <cstdlib>
 #include <string>
 
+#ifdef __x86_64__
+#include "simd/processor.h"
+#endif
+
 #define ONNXSHIFT_DECLARE(isa) \
   namespace onnxshift::isa {   \
   std::vector<Op> ops();       \
@@ -26,14 +30,10 @@ std::vector<Isa> available_isas() {
   isas.push_back({"baseline", baseline::ops});
 #endif
 #ifdef ONNXSHIFT_HAS_AVX2
-  // Every processor with AVX2 and FMA has F16C, and every one with these AVX-512 parts has BMI2.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) isas.push_back({"avx2", avx2::ops});
+  if (this_processor().avx2) isas.push_back({"avx2", avx2::ops});
 #endif
 #ifdef ONNXSHIFT_HAS_AVX512
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq")) {
-    isas.push_back({"avx512", avx512::ops});
-  }
+  if (this_processor().avx512) isas.push_back({"avx512", avx512::ops});
 #endif
   return isas;
 }

@@ -96,12 +96,15 @@ ONNXSHIFT_INLINE void copy_few(T* to, const T* from, int count) {
   }
 }
 
+// Not the intrinsic for this, which Clang leaves inside loops.
+ONNXSHIFT_INLINE unsigned first_lanes(int count) { return (1u << count) - 1; }
+
 // The first `count` lanes, from none to all of them; the rest are zero.
 template <class T>
 ONNXSHIFT_INLINE Vec<RealOf<T>> load_first(const T* from, int count) {
   [[maybe_unused]] constexpr bool kHalf = std::is_same_v<T, Half>, kFloat = std::is_same_v<T, float>;
 #if defined(ONNXSHIFT_AVX512)
-  const unsigned mask = _bzhi_u32(0xffff, count);
+  const unsigned mask = first_lanes(count);
   if constexpr (kHalf) {
     return _mm512_maskz_cvtph_ps(0xffff, _mm256_maskz_loadu_epi16(mask, from));
   } else if constexpr (kFloat) {
@@ -122,7 +125,7 @@ ONNXSHIFT_INLINE Vec<RealOf<T>> load_first(const T* from, int count) {
 template <class T>
 ONNXSHIFT_INLINE void store_first(T* to, Vec<RealOf<T>> value, int count) {
 #if defined(ONNXSHIFT_AVX512)
-  const unsigned mask = _bzhi_u32(0xffff, count);
+  const unsigned mask = first_lanes(count);
   if constexpr (std::is_same_v<T, Half>) {
     _mm256_mask_storeu_epi16(to, mask, _mm512_maskz_cvtps_ph(0xffff, value, 0));
   } else if constexpr (std::is_same_v<T, float>) {
@@ -146,7 +149,7 @@ ONNXSHIFT_INLINE Vec<RealOf<T>> load_up_to(const T* from, int64_t remaining) {
 
 template <class T>
 ONNXSHIFT_INLINE void store_up_to(T* to, Vec<RealOf<T>> value, int64_t remaining) {
-  remaining >= kLanes<RealOf<T>> ? store(to, value) : store_first(to, value, int(remaining));
+  __builtin_expect(remaining >= kLanes<RealOf<T>>, 1) ? store(to, value) : store_first(to, value, int(remaining));
 }
 
 // NaN if either is.
@@ -159,6 +162,12 @@ ONNXSHIFT_INLINE V maximum(V a, V b) {
 #endif
   using Bits = decltype(a != a);
   return V(Bits(a > b ? a : b) | (a != a));  // all ones is a NaN
+}
+
+// Hides how a number was computed, so that it stays in a register of its own.
+ONNXSHIFT_INLINE int64_t opaque(int64_t value) {
+  __asm__("" : "+r"(value));
+  return value;
 }
 
 constexpr int kFirstLevel = 3, kSecondLevel = 2;

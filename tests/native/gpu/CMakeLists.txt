@@ -46,5 +46,4 @@ add_library(emulated_session MODULE disguised_provider.cc ${binding} ${ops}/ort/
 target_compile_definitions(emulated_session PRIVATE ONNXSHIFT_HAS_CUDA)
 set_source_files_properties(${ops}/ort/register.cc PROPERTIES
   COMPILE_DEFINITIONS RegisterCustomOps=RegisterShippedOps)
-target_link_libraries(emulated_session PRIVATE device_target onnxshift_cpu)
-target_link_options(emulated_session PRIVATE -Wl,-z,nodelete)
+target_link_libraries(emulated_session PRIVATE device_target onnxshift_cpu ${CMAKE_DL_LIBS})
