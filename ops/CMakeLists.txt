@@ -71,6 +71,7 @@ if(WIN32)
   set_target_properties(onnxshift PROPERTIES PREFIX "")
 elseif(APPLE)
   set_target_properties(onnxshift PROPERTIES SUFFIX .dylib)
+  set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)  # Zig links no bundles
 else()
   target_link_options(onnxshift PRIVATE -Wl,--no-undefined
                       -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/ort/exports.map)

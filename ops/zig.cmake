@@ -4,6 +4,7 @@ list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ONNXSHIFT_PLATFORM ONNXSHIFT_ZI
 
 if(ONNXSHIFT_PLATFORM MATCHES "_(x86_64|amd64)$")
   set(CMAKE_SYSTEM_PROCESSOR x86_64)
+  add_compile_options(-fomit-frame-pointer)  # as other compilers do: the kernels are short of registers
 elseif(ONNXSHIFT_PLATFORM MATCHES "_(aarch64|arm64)$")
   set(CMAKE_SYSTEM_PROCESSOR aarch64)
 else()
@@ -15,6 +16,7 @@ if(ONNXSHIFT_PLATFORM MATCHES "^manylinux_([0-9]+)_([0-9]+)_")
   set(system linux-gnu.${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
 elseif(ONNXSHIFT_PLATFORM MATCHES "^macosx_([0-9]+)_([0-9]+)_")
   set(CMAKE_SYSTEM_NAME Darwin)
+  set(CMAKE_INSTALL_NAME_TOOL unused)  # CMake may insist on one
   set(system macos.${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
 elseif(ONNXSHIFT_PLATFORM MATCHES "^win_")
   set(CMAKE_SYSTEM_NAME Windows)
@@ -28,8 +30,8 @@ set(CMAKE_CXX_COMPILER "${ONNXSHIFT_ZIG}" c++)
 set(CMAKE_CXX_COMPILER_TARGET ${CMAKE_SYSTEM_PROCESSOR}-${system})
 # Zig compiles the C++ runtime anew for each kind of link, so CMake's probes must not link.
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
-# Zig adds debug information and frame pointers unless it is told not to, and has no strip command.
-set(CMAKE_CXX_FLAGS_RELEASE_INIT "-g0 -fomit-frame-pointer")
+# Zig adds debug information unless it is told not to, and has no strip command.
+set(CMAKE_CXX_FLAGS_RELEASE_INIT -g0)
 set(CMAKE_MODULE_LINKER_FLAGS_RELEASE_INIT -s)
 set(CMAKE_STRIP "" CACHE FILEPATH "")
 set(CMAKE_CXX_ARCHIVE_CREATE "\"${ONNXSHIFT_ZIG}\" ar qcs <TARGET> <OBJECTS>")

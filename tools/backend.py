@@ -1,17 +1,22 @@
-"""The build backend: scikit-build-core, with Zig as the compiler unless this is Linux and it has one.
-
-MSVC cannot compile the kernels, and a Mac without Xcode has a `c++` that only offers to install it.
-"""
+"""The build backend: scikit-build-core, with Zig as the compiler where the system has none that will do."""
 
 import os
+import platform
 import shutil
 import sys
+import sysconfig
 
-from packaging.tags import platform_tags
 from scikit_build_core.build import *  # noqa: F403
 
-if sys.platform != "linux" or not ("CXX" in os.environ or any(map(shutil.which, ("c++", "g++", "clang++")))):
-    # Unlike a manylinux tag, a plain one does not say which glibc to link to.
-    os.environ.setdefault(
-        "ONNXSHIFT_PLATFORM", next(tag for tag in platform_tags() if not tag.startswith("linux"))
-    )
+
+def _platform_for_zig() -> str:
+    if sys.platform == "win32":  # MSVC has no vector extensions.
+        return sysconfig.get_platform().replace("-", "_")
+    if sys.platform == "darwin":  # Without Xcode, `c++` exists and only offers to install it.
+        return f"macosx_13_0_{platform.machine()}"
+    if "CXX" in os.environ or any(map(shutil.which, ("c++", "g++", "clang++"))):
+        return ""
+    return f"manylinux_2_17_{platform.machine()}"
+
+
+os.environ.setdefault("ONNXSHIFT_PLATFORM", _platform_for_zig())
