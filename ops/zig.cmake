@@ -25,7 +25,8 @@ else()
   message(FATAL_ERROR "ONNXSHIFT_PLATFORM must be a manylinux, macosx or win tag, got '${ONNXSHIFT_PLATFORM}'")
 endif()
 
-find_program(ONNXSHIFT_ZIG NAMES zig python-zig PATH_SUFFIXES ziglang REQUIRED)
+get_filename_component(scripts "${Python_EXECUTABLE}" DIRECTORY)  # for an environment that is not activated
+find_program(ONNXSHIFT_ZIG python-zig PATHS "${scripts}" REQUIRED)
 set(CMAKE_CXX_COMPILER "${ONNXSHIFT_ZIG}" c++)
 set(CMAKE_CXX_COMPILER_TARGET ${CMAKE_SYSTEM_PROCESSOR}-${system})
 # Zig compiles the C++ runtime anew for each kind of link, so CMake's probes must not link.
