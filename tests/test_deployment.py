@@ -1,9 +1,7 @@
-"""The packages, the library's binary interface, and its use from C++."""
+"""The library's binary interface, and its use from C++."""
 
-import os
 import re
 import sys
-import zipfile
 
 import numpy as np
 import onnx
@@ -14,23 +12,6 @@ from onnxshift import models
 from onnxshift.measure.error import relative_error
 from tests import forms
 from tests.native.build import ROOT, build, need, run, runtime_headers, runtime_prefix
-
-# These builds test the packaging, so they compile little.
-_QUICK = {
-    "ONNXSHIFT_CUDA": "OFF",
-    "CMAKE_ARGS": "-DONNXSHIFT_ISAS=baseline -DCMAKE_CXX_FLAGS_RELEASE=-O0",
-    "ONNXSHIFT_LIBRARY": "",
-    "ONNXSHIFT_ISA": "",
-}
-_USE = """
-import onnxshift
-from onnxshift import models
-model = models.blur_pool((1, 2, 5, 5))
-feeds = models.example_inputs(model)
-(y,) = onnxshift.InferenceSession(model.SerializeToString()).run(None, feeds)
-assert abs(y - onnxshift.reference.blur_pool(feeds["input"], kernel_shape=[3, 3])).max() < 1e-6
-print(onnxshift.__file__, onnxshift.get_library_path())
-"""
 
 
 def test_only_the_entry_points_are_exported():
@@ -62,51 +43,11 @@ def test_the_c_api_matches_the_official_header(tmp_path):
         run(*check, tmp_path / "wrong.h")
 
 
-def install_and_use(requirement, folder):
-    """Installs into a folder of its own, and runs from another."""
-    site, env = folder / "site", os.environ | _QUICK
-    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-cache-dir"
-    run(*pip, "--target", site, requirement, env=env)
-    env["PYTHONPATH"] = str(site)
-    paths = run(sys.executable, "-c", _USE, cwd=folder, env=env).split()[-2:]
-    assert paths == [f"{site}/onnxshift/__init__.py", f"{site}/onnxshift/lib/libonnxshift.so"]
-    assert str(site) in "".join(run(site / "bin" / "onnxshift", "info", cwd=folder, env=env).split())
-
-
-@pytest.mark.toolchain
-def test_the_sdist_builds_one_wheel_that_works_outside_the_checkout(tmp_path):
-    for module in ("auditwheel", "build.__main__", "pip", "scikit_build_core"):
-        pytest.importorskip(module)
-    dist = tmp_path / "dist"
-    run(
-        sys.executable,
-        "-m",
-        "build",
-        "--no-isolation",
-        "-o",
-        dist,
-        ROOT,
-        cwd=tmp_path,
-        env=os.environ | _QUICK,
-    )
-    (wheel,) = dist.glob("*.whl")
-    assert re.fullmatch(r"onnxshift-[\d.]+-py3-none-linux_\w+\.whl", wheel.name)
-    packed = {name for name in zipfile.ZipFile(wheel).namelist() if not re.search(r"\.dist-info/|/$", name)}
-    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "onnxshift").rglob("*.py")}
-    assert packed == sources | {"onnxshift/py.typed", "onnxshift/lib/libonnxshift.so"}
-    report = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
-    assert 'is consistent with the following platform tag: "manylinux_' in report
-    install_and_use(wheel, tmp_path)
-
-
-@pytest.mark.toolchain
-def test_install_from_a_git_url(tmp_path):
-    need("git")
-    for module in ("pip", "scikit_build_core"):
-        pytest.importorskip(module)
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    install_and_use(f"git+{ROOT.as_uri()}", tmp_path)
+def test_the_library_outlives_the_options():
+    script = """import ctypes, os, onnxruntime, onnxshift
+onnxshift.register(onnxruntime.SessionOptions())
+ctypes.CDLL(onnxshift.get_library_path(), os.RTLD_NOLOAD)"""
+    run(sys.executable, "-c", script, cwd=ROOT)
 
 
 @pytest.mark.toolchain

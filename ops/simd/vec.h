@@ -149,7 +149,8 @@ ONNXSHIFT_INLINE Vec<RealOf<T>> load_up_to(const T* from, int64_t remaining) {
 
 template <class T>
 ONNXSHIFT_INLINE void store_up_to(T* to, Vec<RealOf<T>> value, int64_t remaining) {
-  __builtin_expect(remaining >= kLanes<RealOf<T>>, 1) ? store(to, value) : store_first(to, value, int(remaining));
+  __builtin_expect(remaining >= kLanes<RealOf<T>>, 1) ? store(to, value)
+                                                      : store_first(to, value, int(remaining));
 }
 
 // NaN if either is.

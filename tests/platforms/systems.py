@@ -13,6 +13,7 @@ import pytest
 from tests.native.build import need, run
 
 PIP_INSTALL = "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
+NETWORKS = Path(__file__).with_name("networks.py")
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _NEOVERSE = """processor : {}
 CPU implementer : 0x41
