@@ -6,6 +6,7 @@ import re
 import statistics
 
 import typer
+from onnxshift._measure.timing import take_turns
 
 from benchmarks.engines import in_session
 from benchmarks.layers import build
@@ -13,7 +14,6 @@ from benchmarks.networks import NETWORKS
 from benchmarks.tables import milliseconds, print_header, print_row
 from benchmarks.workloads import TABLES
 from onnxshift import models
-from onnxshift._measure.timing import take_turns
 
 MODELS = {
     **{f"{table} {layer}": functools.partial(build, layer) for table in TABLES for layer in TABLES[table]},
@@ -21,7 +21,9 @@ MODELS = {
 }
 
 
-def main(libraries: list[str], only: str = "", threads: int = 1, seconds: float = 0.6, rounds: int = 5) -> None:
+def main(
+    libraries: list[str], only: str = "", threads: int = 1, seconds: float = 0.6, rounds: int = 5
+) -> None:
     first, *others = libraries
     print_header("Model", f"{first} (ms)", *(f"{library}, over the first" for library in others))
     rows = []

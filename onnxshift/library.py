@@ -14,7 +14,8 @@ from onnxshift.errors import OnnxShiftError
 if TYPE_CHECKING:
     import onnxruntime
 
-_IN_PACKAGE = Path("lib", "libonnxshift.so")
+_NAMES = {"win32": "onnxshift.dll", "darwin": "libonnxshift.dylib"}
+_IN_PACKAGE = Path("lib", _NAMES.get(sys.platform, "libonnxshift.so"))
 # The library marks the options that it registers with, and skips those with an odd number of marks.
 _MARK = "onnxshift.registered.{}"
 _PROBE = """<ir_version: 8, opset_import: ["ai.onnxshift": 1]>
@@ -34,6 +35,8 @@ def get_library_path() -> str:
 
 def register(session_options: "onnxruntime.SessionOptions") -> "onnxruntime.SessionOptions":
     """Adds the `ai.onnxshift` kernels to the options, and returns them."""
+    import onnxshift.runtime_check  # noqa: F401
+
     marks = _count_marks(session_options)
     if marks % 2 and _lacks_our_ops(session_options):
         session_options.add_session_config_entry(_MARK.format(marks), "1")

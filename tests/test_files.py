@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import resource
 import shutil
 import signal
 import zipfile
@@ -277,6 +276,7 @@ def test_an_interrupt_leaves_the_folder_as_it_was(tmp_path, any_size):
 
 
 def test_a_write_that_runs_out_of_room_leaves_the_folder_as_it_was(tmp_path, any_size):
+    resource = pytest.importorskip("resource")
     path = save_external(tmp_path / "model.onnx")
     before, model = contents(tmp_path), load_model(path)
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

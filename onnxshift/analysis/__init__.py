@@ -3,6 +3,7 @@
 Reading images and plotting need the `plot` extra.
 """
 
+import onnxshift.runtime_check  # noqa: F401
 from onnxshift.analysis._agreement import NoTopClass, agreement
 from onnxshift.analysis._images import Preprocessing
 from onnxshift.analysis._offsets import OffsetReport, offsets

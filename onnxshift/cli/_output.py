@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import json
 import math
 import os
@@ -86,7 +87,7 @@ def _write(text: str, stream: TextIO) -> None:
         print(text, file=stream, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python would flush it again at exit.
-        if not isinstance(error, BrokenPipeError):
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows reports a closed pipe with either.
             raise OnnxShiftError(f"cannot write to {stream.name}: {error.strerror}") from None
 
 

@@ -1,5 +1,6 @@
 """Writes the model that a command made, once it has been checked."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -34,7 +35,7 @@ def tally(names: Iterable[str]) -> str:
 
 def output_path(text: str) -> Path:
     """Refuses before the work is done. A slip must not put a model in an image's or a checkpoint's place."""
-    if text.endswith("/"):  # `Path` drops the slash, and a file would take the folder's name.
+    if text.endswith(("/", os.sep)):  # `Path` drops the slash, and a file would take the folder's name.
         raise OnnxShiftError(f"cannot write {text}: it is a folder; give a file name")
     path = Path(text)
     check_writable(path)

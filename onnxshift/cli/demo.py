@@ -26,13 +26,13 @@ def demo() -> None:
     It downloads nothing and leaves no files.
     """
     import onnx
-    import onnxruntime
 
     from onnxshift import library, models
     from onnxshift.cli._writing import tally
     from onnxshift.measure.benchmark import benchmark
     from onnxshift.measure.inputs import Sizes
     from onnxshift.rewrite import optimize_with_report
+    from onnxshift.session.runtime import onnxruntime
 
     say(f"ONNX Runtime {onnxruntime.__version__} beside onnxshift ({library.build_info()['isa']} kernels)")
     rows: list[list[str]] = []

@@ -7,9 +7,9 @@ from onnxshift.cli._output import say, say_json
 def info(as_json: _options.Json = False) -> None:
     """Show what was built, and the runtime that it will use."""
     import onnx
-    import onnxruntime
 
     from onnxshift import library
+    from onnxshift.session.runtime import onnxruntime
     from onnxshift.spec import DOMAIN, SPECS, VERSION
 
     build = library.build_info()

@@ -52,7 +52,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 def publish(scratch: Path, path: Path) -> None:
     """Renames a finished file over `path`. A symbolic link is replaced, so a cache behind it is unharmed."""
-    with scratch.open("rb") as file:
+    with scratch.open("r+b") as file:  # Windows flushes only a handle that can write.
         os.fsync(file.fileno())
     if path.exists():
         shutil.copymode(path, scratch)

@@ -72,7 +72,7 @@ def _find_data_file(location: str, homes: list[Path]) -> tuple[Path, int]:
     needs = f"keeps its weights in the external data file {location!r}, which"
     if not homes:
         raise OnnxShiftError(f"{needs} cannot be found without a folder: pass the model's path")
-    if Path(location).is_absolute() or os.path.normpath(location).split("/")[0] == "..":
+    if Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
         raise OutsideFolderError(f"{needs} is outside the model's folder")
     # A lone link to a model finds the data beside its target.
     folder = next((home for home in homes[:2] if os.path.lexists(home / location)), homes[0])

@@ -9,7 +9,6 @@ import contextlib
 import filecmp
 import itertools
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -24,6 +23,7 @@ from onnxshift.graph import external, protos
 from onnxshift.graph.atomic import atomic_write, publish, scratch_beside, unwinding_on_signals, write_errors
 from onnxshift.graph.load import HAS_RAW_TEXT
 from onnxshift.graph.normalize import fix_names
+from onnxshift.graph.temporary import temporary_folder
 
 # Past this, weights go to a data file. Protobuf stops at 2 GB, and needs several copies in memory.
 SINGLE_FILE_BYTES = 1 << 30
@@ -136,7 +136,7 @@ def runnable(model: ir.Model) -> Iterator[bytes | str]:
             _point_into(proto, home)
             path = cleanup.enter_context(scratch_beside(home / "model.onnx"))
         else:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxshift-")))
+            folder = cleanup.enter_context(temporary_folder())
             path = folder / "model.onnx"
             with write_errors(path):
                 _write_weights(proto, folder / "model.data", "model.data")
@@ -166,12 +166,18 @@ def _add_data_file(proto: onnx.ModelProto, path: Path, undo: contextlib.ExitStac
                 if not data_file.is_symlink() and filecmp.cmp(scratch, data_file, shallow=False):
                     break
             else:
-                undo.callback(data_file.unlink)
+                undo.callback(_withdraw, data_file)
                 publish(scratch, data_file)
                 break
     for tensor, offset in moved:
         protos.point_outside(tensor, data_file.name, offset)
     return data_file
+
+
+def _withdraw(data_file: Path) -> None:
+    # On Windows, the session of a check that failed may still have it mapped. That failure matters more.
+    with contextlib.suppress(PermissionError):
+        data_file.unlink()
 
 
 def _write_weights(proto: onnx.ModelProto, path: Path, location: str) -> list[tuple[onnx.TensorProto, int]]:

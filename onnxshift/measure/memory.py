@@ -36,6 +36,18 @@ def _child() -> None:
     session = open_session(path, quiet_options(threads), provider, engine.InferenceSession)
     for _ in range(2):  # The runtime plans its memory from the first run.
         session.run(None, feeds)
-    # Unlike getrusage's figure, this one does not start from the parent's peak.
+    print(_own_peak())
+
+
+def _own_peak() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage's figure starts from the parent's peak.
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(int(kilobytes) * 1024)
+    return int(kilobytes) * 1024

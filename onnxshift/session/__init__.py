@@ -3,6 +3,7 @@
 It screens the file, reads the options, chooses a target from the providers, rewrites, tunes and loads.
 """
 
+import onnxshift.runtime_check  # noqa: F401
 from onnxshift.session.inference import InferenceSession, patch, unpatch
 
 __all__ = ["InferenceSession", "patch", "unpatch"]

@@ -43,7 +43,9 @@ class System:
     launcher: tuple[str, ...] = ()
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def run(self, program: str | Path, *arguments: str | Path, cwd: Path | None = None, **variables: str) -> str:
+    def run(
+        self, program: str | Path, *arguments: str | Path, cwd: Path | None = None, **variables: str
+    ) -> str:
         command = *self.launcher, self.scripts / program, *arguments
         env = _CLEAN | self.variables | variables
         return run(*command, cwd=cwd or self.folder, env=env, stdin=subprocess.DEVNULL)
@@ -89,7 +91,9 @@ def arm(folder: Path) -> System:
         _python(folder, "linux-aarch64")
         # QEMU prefers the files under this root. The runtime crashes on an x86 processor's description.
         (folder / "root" / "proc").mkdir(parents=True)
-        (folder / "root" / "proc" / "cpuinfo").write_text("".join(map(_NEOVERSE.format, range(os.cpu_count()))))
+        (folder / "root" / "proc" / "cpuinfo").write_text(
+            "".join(map(_NEOVERSE.format, range(os.cpu_count())))
+        )
         (folder / "root" / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
         tags = (f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 35))
         target = *tags, "--only-binary=:all:", "--target", folder / "site"

@@ -13,7 +13,9 @@ def arm(shared):
 
 
 def test_check(arm):
-    assert "match the reference on CPUExecutionProvider (neon)" in arm.run("python", "-m", "onnxshift", "check")
+    assert "match the reference on CPUExecutionProvider (neon)" in arm.run(
+        "python", "-m", "onnxshift", "check"
+    )
 
 
 # With SME, the runtime moves its convolutions to channels last. Without it, it keeps the file's layout.

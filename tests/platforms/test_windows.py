@@ -70,9 +70,11 @@ assert ctypes.windll.kernel32.GetModuleHandleW("onnxshift.dll")"""
     windows.run("python.exe", "-c", script)
 
 
-@pytest.mark.parametrize("name", ["test_files.py", "test_session.py"])
+@pytest.mark.parametrize("name", ["test_files.py", "test_session.py", "test_session_options.py"])
 def test_the_portable_tests(windows, folder, name):
     shutil.copytree(ROOT / "tests", folder / "tests")  # so that they import the installed package
     (path,) = (folder / "tests").rglob(name)
     (temporary := folder / "temporary").mkdir()
-    windows.run("python.exe", "-m", "pytest", "-q", path.relative_to(folder), cwd=folder, TMPDIR=str(temporary))
+    windows.run(
+        "python.exe", "-m", "pytest", "-q", path.relative_to(folder), cwd=folder, TMPDIR=str(temporary)
+    )
