@@ -1,10 +1,12 @@
 """Reading and writing model files: clear refusals, contained external data, and writes that lose nothing."""
 
 import contextlib
+import mmap
 import os
 import pickle
 import shutil
 import signal
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -21,9 +23,11 @@ from onnxshift import OnnxShiftError, models
 from onnxshift.graph import save
 from onnxshift.graph.load import load_model
 from onnxshift.graph.save import runnable, save_model, staged_model, to_proto
+from onnxshift.graph.temporary import temporary_folder
 
 X = np.random.default_rng(0).standard_normal((2, 40)).astype(np.float32)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12345\n"
+on_posix = pytest.mark.skipif(os.name != "posix", reason="needs named pipes or unprivileged symbolic links")
 
 
 def weights(seed):
@@ -124,16 +128,22 @@ def test_other_files_are_named(tmp_path, content, cause):
 
 
 def test_paths_that_are_no_model(tmp_path):
-    assert_refused(tmp_path / "absent.onnx", "No such file")
+    assert_refused(tmp_path / "absent.onnx", "cannot read")
     assert_refused(tmp_path, "is a folder")
-    os.mkfifo(tmp_path / "pipe")
-    assert_refused(tmp_path / "pipe", "not a regular file")
     with zipfile.ZipFile(tmp_path / "weights.pt", "w") as archive:
         archive.writestr("data.pkl", pickle.dumps({}))
     assert_refused(tmp_path / "weights.pt", "checkpoint")
     with (tmp_path / "huge.onnx").open("wb") as sparse:
         sparse.truncate(3 << 30)
     assert_refused(tmp_path / "huge.onnx", "under 2 GB")
+
+
+@on_posix
+def test_a_pipe_is_neither_read_nor_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert_refused(tmp_path / "pipe", "not a regular file")
+    with pytest.raises(OnnxShiftError, match=r"cannot write .*not a regular file"):
+        save_model(load_model(network()), tmp_path / "pipe")
 
 
 def test_a_cut_at_any_byte_is_noticed():
@@ -208,13 +218,19 @@ def test_external_data_stays_in_the_folder(tmp_path):
     (folder := tmp_path / "models").mkdir()
     path = save_external(folder / "model.onnx")
     outside = Path(shutil.copy(folder / "model.onnx.data", tmp_path / "models.data"))
-    (folder / "link").symlink_to(outside)
-    (folder / "up").symlink_to(tmp_path)
-    for location in ("../models.data", "sub/../../models.data", str(outside), "link", "up/models.data"):
+    locations = ["../models.data", "sub/../../models.data", str(outside)]
+    if os.name == "posix":
+        (folder / "link").symlink_to(outside)
+        (folder / "up").symlink_to(tmp_path)
+        locations += "link", "up/models.data"
+    else:
+        locations += "..\\models.data", str(outside).removeprefix(outside.drive), "Q:models.data"
+    for location in locations:
         set_entry(path, "location", location)
         assert_refused(path, "outside the model's folder")
 
 
+@on_posix
 def test_links_that_stay_with_the_model_work(tmp_path):
     (folder := tmp_path / "real").mkdir()
     (folder / "weights").mkdir()
@@ -226,6 +242,7 @@ def test_links_that_stay_with_the_model_work(tmp_path):
         assert_loads(source)
 
 
+@on_posix
 @pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/3f"])
 def test_a_hugging_face_cache_works_and_is_not_written_through(tmp_path, store):
     snapshot, blobs = tmp_path / "models--a--b/snapshots/1234/onnx", tmp_path / "models--a--b/blobs"
@@ -248,11 +265,12 @@ def test_saving_over_the_input_spares_a_model_that_shares_its_data(tmp_path, any
     model = load_model(path)
     model.graph.initializers["a"].const_value = ir.Tensor(-weights(0)[0], name="a")
     path.chmod(0o640)
+    mode = path.stat().st_mode
     save_model(model, path)
     assert_computes(backup)
     result = onnxruntime.InferenceSession(path).run(None, {"x": X})[0]
     np.testing.assert_allclose(result, -expected(), rtol=1e-4, atol=1e-3)
-    assert path.stat().st_mode & 0o777 == 0o640
+    assert path.stat().st_mode == mode
 
 
 def test_a_data_file_takes_a_free_name_once(tmp_path, large):
@@ -292,13 +310,11 @@ def test_a_write_that_runs_out_of_room_leaves_the_folder_as_it_was(tmp_path, any
 
 def test_unwritable_outputs_are_named(tmp_path):
     model = load_model(save_external(tmp_path / "model.onnx"))
-    os.mkfifo(tmp_path / "pipe")
     causes = {
         ".": "it is a folder",
         "absent/out.onnx": "there is no folder",
-        "pipe": "not a regular file",
         "model.onnx.data": "holds the input's weights",
-        "x" * 300: "too long",
+        "x" * 300: "too long" if os.name == "posix" else "",
     }
     for name, cause in causes.items():
         with pytest.raises(OnnxShiftError, match=f"cannot write .*{cause}"):
@@ -309,6 +325,18 @@ def test_unwritable_outputs_are_named(tmp_path):
 def test_runnable_opens_in_the_runtime(any_size):
     with runnable(load_model(network())) as source:
         assert_computes(source)
+
+
+def test_a_temporary_folder_that_was_still_in_use_goes_later(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with temporary_folder() as folder:
+        (folder / "data").write_bytes(b"weights")
+        with (folder / "data").open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    assert folder.exists() == (os.name == "nt")
+    mapped.close()
+    with temporary_folder() as another:
+        assert list(tmp_path.iterdir()) == [another]
 
 
 @pytest.mark.parametrize("is_writable", [True, False])

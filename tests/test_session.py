@@ -102,8 +102,8 @@ def test_ort_format(tmp_path):
 
 def test_a_bad_file_is_named_and_nothing_is_printed(tmp_path, capsys):
     (tmp_path / "pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
-    for name, cause in (("pointer.onnx", "Git LFS"), ("missing.onnx", "No such file")):
-        with pytest.raises(onnxshift.OnnxShiftError, match=f"{name}.*{cause}"):
+    for name, cause in (("pointer.onnx", "Git LFS"), ("missing.onnx", "No such file|not found|cannot find")):
+        with pytest.raises(onnxshift.OnnxShiftError, match=f"{name}.*({cause})"):
             onnxshift.InferenceSession(tmp_path / name)
     assert not capsys.readouterr().out
 

@@ -1,4 +1,4 @@
-"""Run on each platform as a script: whole networks give stock's results there, and give them on our kernels."""
+"""Run on each platform as a script: whole networks give stock's results there, on our kernels."""
 
 import json
 import tempfile

@@ -59,7 +59,7 @@ def linux(folder: Path) -> System:
 
 def windows(folder: Path) -> System:
     built = wheel("win_amd64")
-    need("wine", "wineserver", "micromamba")
+    need("wine", "micromamba")
     variables = {
         "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
@@ -71,11 +71,15 @@ def windows(folder: Path) -> System:
 
     def install() -> None:
         run("wine", "winecfg", "-v", "win10", env=_CLEAN | variables)
+        (folder / "wine" / "drive_c" / "mon témp 一時").mkdir()
+        setting = r"HKCU\Environment", "/v", "TEMP", "/d", r"C:\mon témp 一時", "/f"
+        run("wine", "reg", "add", *setting, env=_CLEAN | variables)
         missing = folder / "wine" / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
         compiler = sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O3", "-s"
         run(*compiler, "-shared", Path(__file__).with_name("process_prng.c"), "-o", missing)
         system.run(_python(folder, "win-64") / "python.exe", "-m", "venv", system.scripts.parent)
-        system.run("python.exe", *PIP_INSTALL, "--no-compile", f"{built}[cpu]", "hypothesis", "pytest")
+        packages = f"{built}[cpu]", "hypothesis", "pytest"
+        system.run("python.exe", *PIP_INSTALL, "--no-compile", *packages, PYTHONIOENCODING="utf-8")
 
     _once(folder, install)
     return system

@@ -1,6 +1,7 @@
 """Gets a graph as ONNX Runtime would run it, with its convolutions in the channel-blocked layout."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,8 @@ def _in_memory(source: str | bytes, options: onnxruntime.SessionOptions) -> ir.M
         held.append(value.numpy().copy())
         return onnxruntime.OrtExternalInitializerInfo(str(len(held) - 1), 0, held[-1].nbytes)
 
+    if sys.platform == "win32" and isinstance(source, str) and not source.isascii():
+        source = Path(source).read_bytes()  # There, ModelCompiler does not find such a path.
     level = options.graph_optimization_level
     content = onnxruntime.ModelCompiler(
         options, source, graph_optimization_level=level, get_initializer_location_func=hold
