@@ -6,18 +6,18 @@ import re
 import statistics
 
 import typer
-from onnxshift._measure.timing import take_turns
+from onnxshift.measure.timing import take_turns
 
 from benchmarks.engines import in_session
 from benchmarks.layers import build
-from benchmarks.networks import NETWORKS
 from benchmarks.tables import milliseconds, print_header, print_row
 from benchmarks.workloads import TABLES
+from models import NETWORKS
 from onnxshift import models
 
 MODELS = {
     **{f"{table} {layer}": functools.partial(build, layer) for table in TABLES for layer in TABLES[table]},
-    **{f"network {name}": NETWORKS[name][0] for name in ("resnetblur18", "CenterNet-style neck")},
+    **{f"network {name}": NETWORKS[name].build for name in ("resnetblur18", "CenterNet-style neck")},
 }
 
 

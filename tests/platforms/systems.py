@@ -63,8 +63,8 @@ def windows(folder: Path) -> System:
     variables = {
         "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
-        # numpy needs Microsoft's C runtime. Wine would offer to download the other two.
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
+        # numpy needs Microsoft's C runtime, with which Wine's C++ runtime crashes. The last two are downloads.
+        "WINEDLLOVERRIDES": "ucrtbase,msvcp140,msvcp140_1=n,b;mscoree,mshtml=",
         "LC_ALL": "C.UTF-8",
     }
     system = System(folder, folder / "my vénv 環境" / "Scripts", ("wine",), variables)
