@@ -6,7 +6,6 @@ import re
 import statistics
 
 import typer
-from onnxshift.measure.timing import take_turns
 
 from benchmarks.engines import in_session
 from benchmarks.layers import build
@@ -14,6 +13,7 @@ from benchmarks.tables import milliseconds, print_header, print_row
 from benchmarks.workloads import TABLES
 from models import NETWORKS
 from onnxshift import models
+from onnxshift.measure.timing import take_turns
 
 MODELS = {
     **{f"{table} {layer}": functools.partial(build, layer) for table in TABLES for layer in TABLES[table]},
