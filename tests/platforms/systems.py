@@ -63,7 +63,7 @@ def windows(folder: Path) -> System:
     variables = {
         "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
-        # numpy needs Microsoft's C runtime, with which Wine's C++ runtime crashes. The last two are downloads.
+        # numpy needs Microsoft's C runtime, and Wine's C++ one crashes on that. The rest are downloads.
         "WINEDLLOVERRIDES": "ucrtbase,msvcp140,msvcp140_1=n,b;mscoree,mshtml=",
         "LC_ALL": "C.UTF-8",
     }
