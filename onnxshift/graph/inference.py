@@ -18,7 +18,7 @@ from onnxshift.graph.window import read_window
 
 Described = tuple[ir.TypeProtocol | None, ir.Shape | None]
 # onnx's rules for these differ from what the runtime computes, for some pads and some `ceil_mode`s.
-_CONVOLUTIONS, _POOLS = ("Conv", "DeformConv"), ("AveragePool", "LpPool", "MaxPool")
+_CONVOLUTIONS, _POOLS = ("Conv", "DeformConv", "FusedConv"), ("AveragePool", "LpPool", "MaxPool")
 # These copy or multiply the sizes that they are given. So an unknown size can go through as a huge one.
 _TAKE_SIZES = ("ConstantOfShape", "Expand", "Resize", "Tile")
 _HUGE = 1 << 40
@@ -42,6 +42,13 @@ def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> 
             for axis, size in enumerate(x.shape)
         ]
         return [(x.type, ir.Shape(kept) if "axis" in node.attributes else None)]
+    return ask_onnx(node, version, [value and value.shape for value in node.inputs], data)
+
+
+def ask_onnx(
+    node: ir.Node, version: int, shapes: Sequence[ir.Shape | None], data: Sequence[np.ndarray | None]
+) -> list[Described]:
+    """What onnx's own rule makes of inputs with these shapes."""
     if any(value is not None and value.type is None for value in node.inputs):
         return []
     attributes = b"".join(
@@ -49,8 +56,8 @@ def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> 
         for each in node.attributes.values()
     )
     inputs: Any = tuple(
-        value and (value.type, value.shape if value.shape is None else value.shape.dims, _frozen(node, array))
-        for value, array in zip(node.inputs, data, strict=True)
+        value and (value.type, None if shape is None else shape.dims, _frozen(node, array))
+        for value, shape, array in zip(node.inputs, shapes, data, strict=True)
     )
     found = _ask_onnx(node.domain, node.op_type, version, attributes, inputs, len(node.outputs))
     return [(kind, shape and shape.copy()) for kind, shape in found]

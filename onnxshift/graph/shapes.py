@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxshift.errors import Declined
 from onnxshift.graph import constants, inference
 from onnxshift.graph.inference import Described
-from onnxshift.graph.read import static_shape, subgraphs
+from onnxshift.graph.read import is_op, static_shape, subgraphs
 
 # Describes the outputs of a node that onnx does not know, or returns None to leave it to onnx.
 Rule = Callable[[ir.Node], Sequence[Described] | None]
@@ -61,7 +61,8 @@ class _Walk:
         for rule in self._rules:
             if (found := rule(node)) is not None:
                 return found
-        if node.domain not in ("", "ai.onnx.ml") or node.domain not in self._versions:
+        is_known = node.domain in ("", "ai.onnx.ml") or is_op(node, "FusedConv", domain="com.microsoft")
+        if not is_known or node.domain not in self._versions:
             return ()
         return inference.describe(node, self._versions[node.domain], [self._data(x) for x in node.inputs])
 
