@@ -93,6 +93,8 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def names(size: Size) -> set[str]:
     """The named sizes that it depends on."""
+    if not isinstance(size, Formula):
+        return set()
     unknowns = [unknown for factors, _ in _terms(size) for unknown in factors]
     return set().union(*(names(each.numerator) if each.numerator else {each.name} for each in unknowns))
 

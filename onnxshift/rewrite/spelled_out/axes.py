@@ -1,12 +1,14 @@
 """Follows named axes through reshapes, transposes and broadcasts, without touching any data."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from onnxshift.graph.formula import Formula, Size, product
 
 
 class Mismatch(Exception):
-    """A node does not do what the Gather form does at that point."""
+    """A node does not do what the layer does at that point."""
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class Index:
     """One loop of the layer, such as the batch or the kernel's rows."""
 
     name: str
-    size: int
+    size: Size
 
 
 Axis = tuple[Index, ...]
@@ -29,14 +31,14 @@ def axis(*indices: Index) -> Axis:
 class Layout:
     """A tensor's shape, and the indices that its memory runs over."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     order: Axis
 
     @classmethod
     def of(cls, axes: Sequence[Axis]) -> "Layout":
         order = tuple(index for indices in axes for index in indices)
         expect(len(set(order)) == len(order))
-        return cls(tuple(math.prod(index.size for index in indices) for indices in axes), order)
+        return cls(tuple(_length(indices) for indices in axes), order)
 
     @property
     def axes(self) -> list[Axis]:
@@ -44,22 +46,26 @@ class Layout:
         axes, rest = [], list(self.order)
         for size in self.shape:
             indices: list[Index] = []
-            while rest and math.prod(index.size for index in indices) < size:
+            while rest and _length(indices) != size:
                 indices.append(rest.pop(0))
-            expect(math.prod(index.size for index in indices) == size)
+            expect(_length(indices) == size)
             axes.append(tuple(indices))
         return axes
 
-    def reshaped(self, target: Sequence[int]) -> "Layout":
-        """As Reshape: 0 keeps a size, and -1 takes what is left."""
-        sizes = [
-            self.shape[at] if size == 0 and at < len(self.shape) else size for at, size in enumerate(target)
-        ]
-        expect(all(size > 0 or size == -1 for size in sizes) and sizes.count(-1) <= 1)
-        count = math.prod(self.shape)
-        shape = tuple(count // -math.prod(sizes) if size == -1 else size for size in sizes)
-        expect(math.prod(shape) == count)
-        return Layout(shape, self.order)
+    def reshaped(self, shape: Sequence[Size | None] | None) -> "Layout":
+        sizes: list[Any] = [size for size in shape or () if isinstance(size, Formula) or (size or 0) > 0]
+        expect(shape is not None and len(sizes) == len(shape) and product(sizes) == product(self.shape))
+        return Layout(tuple(sizes), self.order)
+
+    def position(self, at: int) -> int:
+        """An axis that may be counted from the end."""
+        expect(-len(self.shape) <= at < len(self.shape))
+        return at % len(self.shape)
+
+    def with_axis(self, at: int, indices: Axis) -> "Layout":
+        axes = self.axes
+        axes[at] = indices
+        return Layout.of(axes)
 
     def transposed(self, permutation: Sequence[int]) -> "Layout":
         axes = self.axes
@@ -79,3 +85,7 @@ def broadcast(*layouts: Layout) -> Layout:
 def expect(condition: object) -> None:
     if not condition:
         raise Mismatch
+
+
+def _length(indices: Sequence[Index]) -> Size:
+    return product(index.size for index in indices)
