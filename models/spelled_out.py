@@ -82,7 +82,9 @@ class FourGathers(nn.Module):
         for is_low in ((True, True), (False, False), (True, False), (False, True)):
             row, column = (low if each else high for each in is_low)
             corner = row if row is column else torch.cat([row[..., :taps], column[..., taps:]], -1)
-            gaps = [corner[..., half].float() - position[..., half] for half in (slice(taps), slice(taps, None))]
+            gaps = [
+                corner[..., half].float() - position[..., half] for half in (slice(taps), slice(taps, None))
+            ]
             shares = [1 + gap if each else 1 - gap for gap, each in zip(gaps, is_low, strict=True)]
             index = (corner[..., :taps] * x.size(3) + corner[..., taps:]).unsqueeze(1)
             index = index.expand(-1, channels, -1, -1, -1).reshape(batch, channels, -1)
@@ -165,7 +167,7 @@ class BlurThenSlice(nn.Module):
         x = x[:, :, first : x.shape[2] - last, first : x.shape[3] - last]
         row = self.taps.flip(0)[None]
         for taps in (row, row.T) if self.pair else (row.T * row,):
-            x = functional.conv2d(x, taps.repeat(channels, 1, 1, 1), groups=self.channels)
+            x = functional.conv2d(x, taps.repeat(self.channels, 1, 1, 1), groups=self.channels)
         return x[:, :, :: self.down, :: self.down]
 
 

@@ -14,10 +14,15 @@ def replace_node(
 ) -> ir.Node:
     """Puts a new node in the place of `old`, under its names."""
     node = Builder(old).node(op_type, inputs, attributes, domain)
-    node.name, node.doc_string = old.name, old.doc_string
-    node.metadata_props.update(old.metadata_props)
+    take_over(node, old)
     replace_value(old.outputs[0], node.outputs[0])
     return node
+
+
+def take_over(node: ir.Node, old: ir.Node) -> None:
+    """Gives `node` the name and the notes of one that is about to go."""
+    node.name, node.doc_string = old.name, old.doc_string
+    node.metadata_props.update(old.metadata_props)
 
 
 def append_node(node: ir.Node, op_type: str, attributes: Mapping[str, Any], domain: str = "") -> ir.Value:

@@ -135,7 +135,9 @@ class Sizes:
         for axis, size in enumerate(sketch):
             if static is not None and static[axis] is not None:
                 size = static[axis]
-            name = getattr(value.shape[axis], "value", None) if value.shape and value in self._inputs else None
+            name = (
+                getattr(value.shape[axis], "value", None) if value.shape and value in self._inputs else None
+            )
             sizes.append(Formula.named(name or f"\0{next(self._numbers)}") if size is None else size)
         self._shapes[value] = tuple(sizes)
 
@@ -197,7 +199,11 @@ def _divide(size: Size, divisor: Size) -> Size:
     if (exact := quotient(size, divisor)) is not None:
         return exact
     # Div rounds towards zero. A size that grows is negative only for an image that no window fits.
-    if not isinstance(divisor, int) or divisor < 1 or not (size >= 0 if isinstance(size, int) else size.grows):
+    if (
+        not isinstance(divisor, int)
+        or divisor < 1
+        or not (size >= 0 if isinstance(size, int) else size.grows)
+    ):
         raise ValueError("the quotient has no formula")
     return size // divisor
 

@@ -101,7 +101,9 @@ class Padding:
         if grows and inner_grows and self.border != inner.border:
             raise Declined(f"it is padded with both {inner.border} and {self.border} borders")
         border = self.border if grows else inner.border
-        if border in ("zero", "edge"):
+        if not grows:  # A crop takes from the border as it does from the image.
+            adds_up = True
+        elif border in ("zero", "edge"):
             adds_up = not (self.sides * inner.sides < 0).any()
         else:
             adds_up = not (self.sides.any(axis=0) & inner.sides.any(axis=0)).any()

@@ -31,3 +31,10 @@ def dcnv3_operands(
     return [x, weight, offset, None, mask], attributes
 
 
+def _with_tap(node: ir.Node, value: ir.Value, groups: int, taps: int, at: int, tap: np.ndarray) -> ir.Value:
+    """Inserts `tap`, whose entries are all the same, at place `at` of each group's taps."""
+    op, width = Builder(node).op, len(tap)
+    grouped = op("Reshape", value, [0, 0, 0, groups, (taps - 1) * width])
+    before = op("Pad", op("Slice", grouped, [0], [at * width], [4]), [0] * 9 + [width], np.array(tap[0]))
+    after = op("Slice", grouped, [at * width], [taps * width], [4])
+    return op("Reshape", op("Concat", before, after, axis=4), [0, 0, 0, groups * taps * width])

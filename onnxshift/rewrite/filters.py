@@ -14,6 +14,16 @@ class Filter:
     taps: list[np.ndarray]
     scale: np.ndarray | None
 
+    @property
+    def kernel(self) -> list[int]:
+        return [len(taps) for taps in self.taps]
+
+    def then(self, other: "Filter") -> "Filter":
+        """The filter of a separable pair: on each axis, one of the two has a single tap."""
+        scales = [scale for scale in (self.scale, other.scale) if scale is not None]
+        taps = [mine * theirs for mine, theirs in zip(self.taps, other.taps, strict=True)]
+        return Filter(taps, functools.reduce(np.multiply, scales) if scales else None)
+
 
 def factor(weights: np.ndarray, tolerance: float | None = None) -> Filter | None:
     """Factors `[C, kernel...]` weights, or returns None if any channel is further off than rounding.

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
-from onnxshift.graph.build import Builder
 from onnxshift.graph.edit import replace_node
 from onnxshift.graph.inference import Described
 from onnxshift.graph.read import attribute, dtype_of, input_at, static_dim
 from onnxshift.graph.upgrade import raise_opset
 from onnxshift.opset import present
+from onnxshift.rewrite.dcnv3 import dcnv3_operands
 from onnxshift.rewrite.journal import Journal, rewrite_each
 from onnxshift.rewrite.limits import declining, require_supported
 from onnxshift.spec import DOMAIN, SPECS
@@ -22,7 +22,6 @@ from onnxshift.spec.dialects import OPENMMLAB, OPENMMLAB_OPS
 _INTERPOLATIONS = {0: "linear", 1: "nearest", 2: "cubic"}
 _BORDERS = {0: "zeros", 1: "border", 2: "reflection"}
 _FLOAT = ir.AttributeType.FLOAT
-_FAR_OUTSIDE = -60000.0  # An offset that float16 holds.
 
 
 def apply(model: ir.Model, journal: Journal) -> None:
@@ -59,8 +58,8 @@ def _dcnv3(node: ir.Node, journal: Journal) -> None:
         [_required(node, f"{name}_{axis}") for axis in "hw"]
         for name in ("kernel", "stride", "dilation", "pad")
     )
-    groups = _required(node, "group")
-    channels = groups * _required(node, "group_channels")
+    groups, depth = _required(node, "group"), _required(node, "group_channels")
+    channels = groups * depth
     attributes = {
         "strides": strides,
         "dilations": dilations,
@@ -68,8 +67,6 @@ def _dcnv3(node: ir.Node, journal: Journal) -> None:
         "group": channels,
         "offset_group": groups,
         "offset_scale": float(_required(node, "offset_scale", _FLOAT)),
-        "offset_order": "xy",
-        "channels_last": 1,
     }
     dtype = dtype_of(node)
     _require_valid("DeformConv", attributes)
@@ -80,25 +77,11 @@ def _dcnv3(node: ir.Node, journal: Journal) -> None:
 
     taps = kernel[0] * kernel[1]
     # Some exporters leave the attribute out. The mask's depth then tells.
-    if attribute(node, "remove_center", static_dim(mask, 3) == groups * (taps - 1)):
-        if taps == 1:
-            raise Declined("remove_center leaves it no tap")
-        centre = kernel[1] // 2 * kernel[0] + kernel[0] // 2
-        offset = _with_tap(node, offset, groups, taps, centre, np.full(2, _FAR_OUTSIDE, dtype.numpy()))
-        mask = _with_tap(node, mask, groups, taps, centre, np.zeros(1, dtype.numpy()))
-    weight = np.ones((channels, 1, *kernel), dtype.numpy())
-    journal.fuse(
-        replace_node(node, "DeformConv", [x, weight, offset, None, mask], attributes, DOMAIN), node.op_type
-    )
-
-
-def _with_tap(node: ir.Node, value: ir.Value, groups: int, taps: int, at: int, tap: np.ndarray) -> ir.Value:
-    """Inserts `tap`, whose entries are all the same, at place `at` of each group's taps."""
-    op, width = Builder(node).op, len(tap)
-    grouped = op("Reshape", value, [0, 0, 0, groups, (taps - 1) * width])
-    before = op("Pad", op("Slice", grouped, [0], [at * width], [4]), [0] * 9 + [width], np.array(tap[0]))
-    after = op("Slice", grouped, [at * width], [taps * width], [4])
-    return op("Reshape", op("Concat", before, after, axis=4), [0, 0, 0, groups * taps * width])
+    has_centre = not attribute(node, "remove_center", static_dim(mask, 3) == groups * (taps - 1))
+    if taps == 1 and not has_centre:
+        raise Declined("remove_center leaves it no tap")
+    inputs, grouping = dcnv3_operands(node, x, offset, mask, kernel, groups, depth, dtype, has_centre)
+    journal.fuse(replace_node(node, "DeformConv", inputs, attributes | grouping, DOMAIN), node.op_type)
 
 
 def _roi_pool(node: ir.Node, journal: Journal) -> None:

@@ -20,9 +20,9 @@ from onnxshift.rewrite import (
     deform_conv,
     dialects,
     fold,
-    gather_form,
     layout,
     openmmlab,
+    spelled_out,
 )
 from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.lowering import lower_ir
@@ -30,7 +30,7 @@ from onnxshift.rewrite.prepare import lost_layers, prepare
 from onnxshift.spec.dialects import full_name
 
 # Each turns one kind of graph into our deformable nodes.
-_FAMILIES = (dialects.apply, openmmlab.apply, gather_form.apply, deform_conv.apply)
+_FAMILIES = (dialects.apply, openmmlab.apply, spelled_out.apply, deform_conv.apply)
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NESTED = "a graph around or inside its own has this op too, and ONNX Runtime would mix up the two bodies"
 

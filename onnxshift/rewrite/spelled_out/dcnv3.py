@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxshift.errors import Declined
 from onnxshift.graph.build import Builder
-from onnxshift.graph.edit import replace_value
+from onnxshift.graph.edit import replace_value, take_over
 from onnxshift.graph.formula import quotient
 from onnxshift.graph.read import attribute, dtype_of, input_at, producer
 from onnxshift.graph.sizes import Sizes
@@ -47,9 +47,19 @@ def _prove(sizes: Sizes, sampler: ir.Node, coordinates: ir.Value) -> Layer:
         raise Mismatch
     batch, group, channel = Index("batch", field[0]), Index("group", groups), Index("channel", depth)
     pixels = Index("image row", image[2]), Index("image column", image[3])
-    outputs, tap, pair = (Index("row", field[1]), Index("column", field[2])), Index("tap", taps), Index("xy", 2)
+    outputs, tap, pair = (
+        (Index("row", field[1]), Index("column", field[2])),
+        Index("tap", taps),
+        Index("xy", 2),
+    )
     loops = weighted_samples.Loops(
-        axis(batch, group), axis(channel), axis(pixels[0]), axis(pixels[1]), axis(*outputs), axis(tap), (pair,)
+        axis(batch, group),
+        axis(channel),
+        axis(pixels[0]),
+        axis(pixels[1]),
+        axis(*outputs),
+        axis(tap),
+        (pair,),
     )
     found = weighted_samples.prove(sizes, sampler, loops)
 
@@ -86,7 +96,8 @@ def _prove(sizes: Sizes, sampler: ir.Node, coordinates: ir.Value) -> Layer:
         has_centre = taps == kernel[0] * kernel[1]
         inputs, attributes = dcnv3_operands(last, image, *fields, kernel, groups, depth, dtype, has_centre)
         node = Builder(last).node("DeformConv", inputs, attributes | geometry, DOMAIN)
-        node.name, y = sampler.name, node.outputs[0]
+        take_over(node, sampler)
+        y = node.outputs[0]
         y.dtype = dtype
         y = y if order is None else Builder(last).op("Transpose", y, perm=order)
         replace_value(tail[-1], views.reshape(last, y, target))
@@ -100,12 +111,12 @@ def _prove(sizes: Sizes, sampler: ir.Node, coordinates: ir.Value) -> Layer:
 
 
 def _source(sizes: Sizes, step: Step, wanted: Layout) -> tuple[ir.Value, list[int] | None]:
-    for value, _ in views.in_order(views.upstream(sizes, *step), wanted.order):
-        return views.source_of(sizes, value, wanted.shape)
-    raise Mismatch
+    return views.source_of(sizes, views.first_in_order(sizes, *step, wanted.order), wanted.shape)
 
 
-def _read_image(sizes: Sizes, step: Step, wanted: Layout) -> tuple[tuple[ir.Value, list[int] | None], list[int]]:
+def _read_image(
+    sizes: Sizes, step: Step, wanted: Layout
+) -> tuple[tuple[ir.Value, list[int] | None], list[int]]:
     """Returns the image as `views.source_of` does, and the zeros around it."""
     x, target = _source(sizes, step, wanted)
     pad = producer(x, "Pad")

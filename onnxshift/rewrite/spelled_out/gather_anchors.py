@@ -112,9 +112,15 @@ def _weighs(node: ir.Node) -> bool:
 
 def _has_patch_strides(node: ir.Node) -> bool:
     strides = attribute(node, "strides")
-    return isinstance(strides, list) and max(strides, default=1) > 1 and strides == [
-        static_dim(input_at(node, 3 if node.op_type == "QLinearConv" else 1), at) or strides[0] for at in (2, 3)
-    ]
+    return (
+        isinstance(strides, list)
+        and max(strides, default=1) > 1
+        and strides
+        == [
+            static_dim(input_at(node, 3 if node.op_type == "QLinearConv" else 1), at) or strides[0]
+            for at in (2, 3)
+        ]
+    )
 
 
 def _require_float_conv(conv: ir.Node) -> None:

@@ -44,7 +44,9 @@ def prove(sizes: Sizes, conv: ir.Node, gather: ir.Node) -> Layer:
     dtype = weight.dtype
     require_supported(dtype)
     proof = Proof(sizes, found, dtype)
-    attributes = _read_geometry(sizes, found, Frame(found.pads, [proof.padded[a] for a in (0, 1)], found.output))
+    attributes = _read_geometry(
+        sizes, found, Frame(found.pads, [proof.padded[a] for a in (0, 1)], found.output)
+    )
     require_deformable(dtype, found.kernel, attributes, x, found.offset, proof.mask)
     attributes |= {"group": attribute(conv, "group", 1), "offset_group": found.offset_group}
     activation = _read_activation(conv)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
-from onnxshift.graph.formula import Formula, Size, product, quotient
+from onnxshift.graph.formula import Formula, Size, quotient
 from onnxshift.graph.read import attribute, input_at, producer
 from onnxshift.graph.sizes import Shape, Sizes
 from onnxshift.rewrite.spelled_out import views
@@ -100,7 +100,9 @@ class Proof:
             case "Clip":
                 for op_type, index, name in (("Max", 1, "min"), ("Min", 2, "max")):
                     if (bound := self.sizes.listed(node, index, name, ())) != ():
-                        meaning = self._calculate(op_type, [meaning, *(bound if isinstance(bound, list) else [bound])])
+                        meaning = self._calculate(
+                            op_type, [meaning, *(bound if isinstance(bound, list) else [bound])]
+                        )
                 return Fact(meaning, layout)
             case "Expand":
                 return Fact(meaning, self._repeat_for_channels(layout, self.sizes.listed(node, 1)))
@@ -141,9 +143,13 @@ class Proof:
                 return ("row start", row)
             case "Add", [("clipped", 1, column), ("row start", row)]:
                 return ("flat index", row, column)
-            case "Sub", [("position", a), ("line", same, 0)] | [("clipped", a), ("clipped", same, 0)] if a == same:
+            case "Sub", [("position", a), ("line", same, 0)] | [("clipped", a), ("clipped", same, 0)] if (
+                a == same
+            ):
                 return ("share", a, 1)
-            case "Sub", [("line", a, 1), ("position", same)] | [("clipped", a, 1), ("clipped", same)] if a == same:
+            case "Sub", [("line", a, 1), ("position", same)] | [("clipped", a, 1), ("clipped", same)] if (
+                a == same
+            ):
                 return ("share", a, 0)
             case "Sub", [("clipped", a, 0), ("clipped", same)] if a == same:
                 return ("share less one", a)
@@ -170,7 +176,12 @@ class Proof:
         shape, border = self.sizes.shape(self.layer.pad.inputs[0]) or (), sum(self.layer.pads[a::2])
         known = shape[2 + a] + border if len(shape) == 4 else None
         # The exporter's form reshapes the image to a stated size, so the file need not give that elsewhere.
-        if not self.layer.in_halves and not isinstance(known, int) and isinstance(size, int) and size > border:
+        if (
+            not self.layer.in_halves
+            and not isinstance(known, int)
+            and isinstance(size, int)
+            and size > border
+        ):
             known = size
         return known is not None and self.padded.setdefault(a, known) == size
 
@@ -263,7 +274,9 @@ class Proof:
 
     def _image(self) -> Fact:
         layer = self.layer
-        for size, stated in zip(self.sizes.shape(layer.pad.inputs[0]) or (), (layer.batch, layer.channels), strict=False):
+        for size, stated in zip(
+            self.sizes.shape(layer.pad.inputs[0]) or (), (layer.batch, layer.channels), strict=False
+        ):
             expect(size == stated or (isinstance(size, Formula) and not layer.in_halves))
         expect(layer.channels % layer.offset_group == 0)
         axes = [axis(self._batch), axis(self._group, self._channel), *map(axis, self._pixels())]
@@ -283,6 +296,7 @@ class Proof:
         copies = producer(mask, "Concat")
         if copies is not None and len(set(copies.inputs)) == 1:  # One for each channel.
             expect(samples.axes[samples.position(attribute(copies, "axis", 0))] == axis(self._channel))
+            expect(len(copies.inputs) == self._channel.size)
             mask = copies.inputs[0]
         elif (copies := producer(mask, "Expand", "Tile")) and self._shape(mask) == samples.shape:
             mask = copies.inputs[0]
@@ -291,14 +305,15 @@ class Proof:
         expect(mask is not None and (1,) * (len(layout.shape) - len(shape)) + shape == layout.shape)
         assert mask is not None
         order = axis(self._batch, self._group, *self._taps, *self._outputs)
-        for self.mask, _ in views.in_order(views.upstream(self.sizes, mask, Layout(shape, layout.order)), order):
-            return Fact(("masked samples",), samples)
-        raise Mismatch
+        self.mask = views.first_in_order(self.sizes, mask, Layout(shape, layout.order), order)
+        return Fact(("masked samples",), samples)
 
     def _shape(self, value: ir.Value | None) -> Shape:
         """A batch size that the file leaves open is the layer's: the op checks that."""
         shape = self.sizes.shape(value) or ()
-        return tuple(self.layer.batch if at == 0 and isinstance(n, Formula) else n for at, n in enumerate(shape))
+        return tuple(
+            self.layer.batch if at == 0 and isinstance(n, Formula) else n for at, n in enumerate(shape)
+        )
 
 
 def _is_pair(meaning: Any) -> bool:

@@ -117,7 +117,9 @@ def _spread(array: np.ndarray, held: tuple[int, ...], shape: tuple[int, ...]) ->
     return np.broadcast_to(array, held).reshape(shape)
 
 
-def _read_base(base: np.ndarray, frame: Frame, trial: Trial, scale: float, precision: float) -> dict[str, Any]:
+def _read_base(
+    base: np.ndarray, frame: Frame, trial: Trial, scale: float, precision: float
+) -> dict[str, Any]:
     _, rows, columns, _, taps, _ = base.shape
     first = base[0, 0, 0, 0]
     if not np.isfinite(first).all():
@@ -130,4 +132,6 @@ def _read_base(base: np.ndarray, frame: Frame, trial: Trial, scale: float, preci
     grid = base.transpose(0, 3, 4, 5, 1, 2).reshape(-1, width, height, 2, rows, columns)
     sides: list[Size] = list(frame.padded)
     tolerance = min(precision * max(map(trial.size, sides)) * max(abs(scale), 1), _MAX_ERROR)
-    return frame.read(grid.swapaxes(1, 2)[:, :, :, ::-1], trial, scale, tolerance) | {"kernel": [height, width]}
+    return frame.read(grid.swapaxes(1, 2)[:, :, :, ::-1], trial, scale, tolerance) | {
+        "kernel": [height, width]
+    }

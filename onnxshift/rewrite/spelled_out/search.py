@@ -9,6 +9,8 @@ from onnxshift.graph.read import is_op, producer
 
 # The longest form has about 200 nodes a layer. The bound keeps the work linear in the graph.
 MAX_NODES = 400
+# Any other op has its data first, and then sizes or bounds.
+_COMBINING = ("Add", "Concat", "Max", "Min", "Mul", "Sum")
 
 
 def nearest(value: ir.Value | None, wanted: tuple[str, ...], through: tuple[str, ...]) -> ir.Node | None:
@@ -20,7 +22,8 @@ def nearest(value: ir.Value | None, wanted: tuple[str, ...], through: tuple[str,
             if is_op(node, *wanted):
                 return node
             if len(queue) < MAX_NODES:
-                queue += [operand for operand in node.inputs if operand not in queue]
+                operands = node.inputs if is_op(node, *_COMBINING) else node.inputs[:1]
+                queue += [operand for operand in operands if operand not in queue]
     return None
 
 

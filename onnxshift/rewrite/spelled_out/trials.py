@@ -76,7 +76,11 @@ def trials(sizes: Sizes, batch: Size, image: Sequence[Size]) -> list[Trial]:
     scales = {}
     for side in image:
         scale = 1  # The model's input may be many times larger than the layer's.
-        while scale < 1 << 12 and names(side) and substitute(side, dict.fromkeys(names(side), scale)) < _LEAST_SIDE:
+        while (
+            scale < 1 << 12
+            and names(side)
+            and substitute(side, dict.fromkeys(names(side), scale)) < _LEAST_SIDE
+        ):
             scale *= 2
         scales |= dict.fromkeys(sorted(names(side)), max(scale, _LEAST_SIDE))
     count = len(_SIDES) if scales else 2 if names(batch) else 1

@@ -55,14 +55,20 @@ def downstream(sizes: Sizes, value: ir.Value, layout: Layout) -> Iterator[Step]:
             value, layout = node.outputs[0], after(sizes, node, layout)
 
 
-def in_order(steps: Iterator[Step], order: Axis) -> Iterator[Step]:
-    return (step for step in steps if step[1].order == order)
+def first_in_order(sizes: Sizes, value: ir.Value, layout: Layout, order: Axis) -> ir.Value:
+    """The nearest value upstream that holds the same entries in this order."""
+    for source, held in upstream(sizes, value, layout):
+        if held.order == order:
+            return source
+    raise Mismatch
 
 
 def reshape_target(shape: Shape | None, wanted: Sequence[Size]) -> list[int] | None:
     """The constant with which Reshape makes `wanted` of `shape`, if there is one."""
     kept: list[Any] = [*(shape or ()), *[None] * len(wanted)]
-    target = [size if isinstance(size, int) else 0 if size == kept[at] else -1 for at, size in enumerate(wanted)]
+    target = [
+        size if isinstance(size, int) else 0 if size == kept[at] else -1 for at, size in enumerate(wanted)
+    ]
     return target if target.count(-1) <= 1 else None
 
 
