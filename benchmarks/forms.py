@@ -77,7 +77,9 @@ ROWS: dict[str, Callable[[], onnx.ModelProto]] = {
     "`upfirdn2d`, stride 2": lambda: exported(forms.ChannelsInBatch(_BINOMIAL, (1, 1)), _IMAGE),
     "`upfirdn2d`, stride 1": lambda: exported(forms.ChannelsInBatch(_BINOMIAL, (2, 2), 1, True), _IMAGE),
     "A blur, then Slices": lambda: exported(forms.BlurThenSlice(128, _BINOMIAL, (1, 1)), _IMAGE),
-    "A 12-tap pair, then Slices": lambda: exported(forms.BlurThenSlice(128, _SINC, (5, 5), pair=True), _IMAGE),
+    "A 12-tap pair, then Slices": lambda: exported(
+        forms.BlurThenSlice(128, _SINC, (5, 5), pair=True), _IMAGE
+    ),
     "`filter2d`, 3x3": lambda: exported(kornia.filters.BoxBlur((3, 3), separable=False), _IMAGE),
     "`filter2d`, a 5-tap pair": lambda: exported(kornia.filters.GaussianBlur2d((5, 5), (1.5, 1.5)), _IMAGE),
     "A zero-border blur between two Convs, 32 channels": lambda: zero_border(32, 64),

@@ -10,10 +10,10 @@ from onnxshift.census import census
 from onnxshift.graph import external, protos
 from onnxshift.graph.parse import Parsed
 from onnxshift.report import Report
+from onnxshift.session.screen_sampling import may_sample
 from onnxshift.spec import DOMAIN
 from onnxshift.spec.dialects import is_known
 
-_GATHERS = {"GatherND", "GatherElements"}
 _MAX_TAPS = 13 * 13
 _COPIES = ("Cast", "CastLike", "DequantizeLinear", "Identity")
 
@@ -30,9 +30,9 @@ def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
         op_types = {op_type for _, op_type in ops}
         if not nodes or any(op[0] == DOMAIN or is_known(*op) for op in ops):
             return None
-        if "DeformConv" in op_types or ({"Conv", "Floor"} <= op_types and op_types & _GATHERS):
-            return None
         producers = {name: node for node in nodes for name in node.output}
+        if "DeformConv" in op_types or may_sample(nodes, producers):
+            return None
         tensors = {tensor.name: tensor for graph in protos.all_graphs(model) for tensor in graph.initializer}
         outside = [copy.copy(tensor) for tensor in protos.all_tensors(model) if protos.is_external(tensor)]
         external.locate(outside, external.homes(source.path, data_folder))
