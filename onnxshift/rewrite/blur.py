@@ -28,6 +28,7 @@ from onnxshift.spec import DOMAIN
 
 # The runtime blocks a depthwise Conv whose channels are a multiple of this.
 _BLOCKED_CHANNELS = 4
+STAYS_BLOCKED = "the runtime runs a zero-border blur after a Conv faster in its own layout"
 
 
 @dataclass
@@ -72,7 +73,7 @@ def _rewrite(sizes: Sizes, conv: ir.Node, journal: Journal, fuse_blocked: bool) 
     if stock_is_blocked and not fuse_blocked and not source.max_stage:
         reader = source.absorbed[0] if source.absorbed else conv
         if blur.scale is not None or bias is not None or conv_blur_pool.match(source.x, reader) is None:
-            raise Declined("the runtime runs a zero-border blur after a Conv faster in its own layout")
+            raise Declined(STAYS_BLOCKED)
 
     attributes: dict[str, Any] = {
         "kernel_shape": kernel,

@@ -23,6 +23,7 @@ from onnxshift.graph.save import save_model
 from onnxshift.library import register
 from onnxshift.report import Report
 from onnxshift.rewrite import layout, lower_ir, optimize_ir
+from onnxshift.rewrite.blur import STAYS_BLOCKED
 from onnxshift.rewrite.lowering.blur_pool import split_convolutions
 from onnxshift.rewrite.prepare import lost_layers
 from onnxshift.session import handover, keys, tuning
@@ -41,7 +42,7 @@ class _Plan:
 
     shared: list[str]
     why_not_tuned: str | None
-    keeps_reorders: bool  # The runtime will convert its blocked layout around each of our nodes.
+    runs_blocked: bool  # The runtime will run its own convolutions in its blocked layout.
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,10 @@ def _prepare(
     except OnnxShiftError as refusal:
         raise refusal if was_ours else Unusable(refusal) from None
     is_changed = was_ours or bool(report.fused) or lost_layers(model)
+    has_layers = is_changed or any(refusal.reason == STAYS_BLOCKED for refusal in report.declined)
     why_not_tuned = plan.why_not_tuned or first_cause(
         {
-            NO_LAYERS: not is_changed and not request.tune,
+            NO_LAYERS: not has_layers and not request.tune,
             "the runtime has no float32 convolution left to run": not tuning.has_convolutions(model),
         }
     )
@@ -149,7 +151,7 @@ def _plan(request: Request, target: Target, model: ir.Model, tuning_failure: str
         "its weights are over 1 GB": weight_bytes(model) > tuning.MAX_WEIGHT_BYTES,
     }
     why_not_tuned = first_cause(causes) or request.why_not_tune() or tuning_failure
-    return _Plan(shared, why_not_tuned, bool(target.on_cpu and request.changes_layouts and why_not_tuned))
+    return _Plan(shared, why_not_tuned, bool(target.on_cpu and request.changes_layouts))
 
 
 def _rewrite(model: ir.Model, target: Target, plan: _Plan, will_be_saved: bool) -> Report:
@@ -159,7 +161,7 @@ def _rewrite(model: ir.Model, target: Target, plan: _Plan, will_be_saved: bool) 
     if target.prefers_standard and is_plain:
         return Report()
     with _overridable(model, plan.shared):
-        report = optimize_ir(model, fuse_blocked=not plan.keeps_reorders, fuse_convs=target.on_cpu)
+        report = optimize_ir(model, fuse_blocked=not plan.runs_blocked, fuse_convs=target.on_cpu)
         if target.prefers_standard:
             lower_ir(model, target.has_deform_conv, use_bodies=not target.has_kernels)
     if not target.on_cpu:

@@ -4,12 +4,23 @@ A pattern takes the builder and an image `[N, C, spatial...]`, adds nodes, and r
 It draws its near misses too. Where it does not fit the image, it or a node's rule raises ValueError.
 """
 
-from tests.graphs.patterns import blur, control, deformable, dense, ordinary, roi
+from tests.graphs.patterns import (
+    blur,
+    control,
+    deformable,
+    dense,
+    ordinary,
+    roi,
+    spelled_blur,
+    spelled_deformable,
+)
 
 PATTERNS = {
     blur.blur: 12,
     blur.channels_last_blur: 3,
     blur.blur_padded_by_size: 1.5,
+    spelled_blur.blur_then_slices: 4,
+    spelled_blur.channels_in_batch: 2,
     dense.conv_blur: 8,
     dense.residual_block: 3,
     dense.causal_conv: 1,
@@ -21,6 +32,8 @@ PATTERNS = {
     deformable.dcnv2: 2,
     deformable.torchvision: 0.7,
     deformable.dcnv3: 1,
+    spelled_deformable.dcnv3_grid_sample: 2,
+    spelled_deformable.four_gathers: 2,
     roi.roi_pool: 0.7,
     roi.position_sensitive_pool: 0.3,
     ordinary.pointwise: 2,

@@ -15,28 +15,28 @@ def blur(g: Builder, x: str) -> str:
 
 def bare_blur(g: Builder, x: str, is_plain: bool = False) -> str:
     """A plain one has no scale and no bias."""
-    kernel = _kernel(g)
+    kernel = draw_kernel(g)
     if g.chance(0.3):
-        return _filter(g, x, kernel, is_plain, **window_padding(g, kernel))
-    x = _circular(g, x, kernel) if g.chance(0.2) else _pad(g, x, kernel)
+        return filtered(g, x, kernel, is_plain, **window_padding(g, kernel))
+    x = _circular(g, x, kernel) if g.chance(0.2) else padded(g, x, kernel)
     if g.chance(0.08):
-        x = _pad(g, x, kernel)
+        x = padded(g, x, kernel)
     if g.chance(0.08):
         x = g.op("Identity", x)
     padding = window_padding(g, kernel) if g.chance(0.1) else {"auto_pad": g.pick(None, None, "VALID", "")}
-    return _filter(g, x, kernel, is_plain, **padding)
+    return filtered(g, x, kernel, is_plain, **padding)
 
 
 def channels_last_blur(g: Builder, x: str) -> str:
     """As tf2onnx writes it."""
-    kernel, x = _kernel(g), to_last(g, x)
+    kernel, x = draw_kernel(g), to_last(g, x)
     if g.chance(0.7):
         x = g.op(g.pick("Abs", "Tanh"), x)  # Keeps the Transposes from cancelling.
     is_padded = g.chance(0.5)
-    x = to_first(g, _pad(g, x, kernel, first_axis=1) if is_padded else x)
+    x = to_first(g, padded(g, x, kernel, first_axis=1) if is_padded else x)
     if g.chance(0.3):
         x = _max_pool(g, x)
-    y = _filter(g, x, kernel, **({} if is_padded else window_padding(g, kernel)))
+    y = filtered(g, x, kernel, **({} if is_padded else window_padding(g, kernel)))
     y = epilogue(g, to_last(g, epilogue(g, y) if g.chance(0.3) else y), axis=g.rank + 1)
     if len(g.scopes) == 1 and g.chance(0.4):
         g.outputs.append(y)
@@ -51,10 +51,10 @@ def blur_padded_by_size(g: Builder, x: str) -> str:
     else:
         sizes = g.op("Slice", g.op("Shape", x), [2], [g.rank + 2], [0])
     pads = g.op("Concat", [0, 0], g.op("Mod", sizes, [2]), [0, 0] + [1] * g.rank, axis=0)
-    return _filter(g, g.op("Pad", x, pads, mode=g.pick(None, "reflect", "edge")), _kernel(g))
+    return filtered(g, g.op("Pad", x, pads, mode=g.pick(None, "reflect", "edge")), draw_kernel(g))
 
 
-def _kernel(g: Builder) -> list[int]:
+def draw_kernel(g: Builder) -> list[int]:
     return g.per_axis(3, 3, 3, 4, 2, 5, 1) if g.rank < 3 else g.per_axis(3, 2, 1)
 
 
@@ -66,7 +66,7 @@ def _max_pool(g: Builder, x: str) -> str:
     return g.op("MaxPool", x, kernel_shape=window, strides=g.pick(None, [1] * g.rank), **padding)
 
 
-def _pad(g: Builder, x: str, kernel: list[int], first_axis: int = 2) -> str:
+def padded(g: Builder, x: str, kernel: list[int], first_axis: int = 2) -> str:
     sides = np.array([[(size - 1) // 2 for size in kernel], [size // 2 for size in kernel]])
     if g.chance(0.25):
         sides = g.arrays.integers(-1, 4, sides.shape)
@@ -98,7 +98,7 @@ def _circular(g: Builder, x: str, kernel: list[int]) -> str:
     return x
 
 
-def _filter(g: Builder, x: str, kernel: list[int], is_plain: bool = False, **padding) -> str:
+def filtered(g: Builder, x: str, kernel: list[int], is_plain: bool = False, **padding) -> str:
     channels = g.channels(x)
     taps = [np.array([math.comb(size - 1, i) for i in range(size)]) / 2 ** (size - 1) for size in kernel]
     if g.chance(0.25):

@@ -17,14 +17,14 @@ _CUSTOM_NAMES = {"stride": "strides", "padding": "pads", "dilation": "dilations"
 
 
 @dataclasses.dataclass
-class _Layer:
+class Layer:
     kernel: list[int]
     geometry: dict[str, list[int]]
     group: int
     offset_group: int
 
     @classmethod
-    def draw(cls, g: Builder, x: str, is_symmetric: bool = False) -> "_Layer":
+    def draw(cls, g: Builder, x: str, is_symmetric: bool = False) -> "Layer":
         require(g.rank == 2)
         kernel = g.per_axis(3, 3, 3, 1, 2)
         pads = [size // 2 for size in kernel] * 2
@@ -102,7 +102,7 @@ def gather_form(g: Builder, x: str) -> str:
 
 
 def mmcv(g: Builder, x: str) -> str:
-    layer, is_modulated = _Layer.draw(g, x, is_symmetric=True), g.chance(0.6)
+    layer, is_modulated = Layer.draw(g, x, is_symmetric=True), g.chance(0.6)
     # As in DBNet, the offsets may be predicted at the input's size.
     dense = dataclasses.replace(layer, geometry=layer.geometry | {"strides": [1, 1]})
     weights, bias = layer.weights(g, x)
@@ -122,7 +122,7 @@ def mmcv(g: Builder, x: str) -> str:
 
 
 def dcnv2(g: Builder, x: str) -> str:
-    layer = _Layer.draw(g, x, is_symmetric=True)
+    layer = Layer.draw(g, x, is_symmetric=True)
     pairs = {name: layer.geometry[key][:2] for name, key in _CUSTOM_NAMES.items()}
     settings = {
         name: pair[0] if len(set(pair)) == 1 and g.chance(0.4) else pair for name, pair in pairs.items()
@@ -144,7 +144,7 @@ def dcnv2(g: Builder, x: str) -> str:
 
 
 def torchvision(g: Builder, x: str) -> str:
-    layer = _Layer.draw(g, x, is_symmetric=True)
+    layer = Layer.draw(g, x, is_symmetric=True)
     (weights, bias), (offset, mask) = layer.weights(g, x), layer.fields(g, x, layer.samples, g.chance(0.5))
     sizes = [size for key in _CUSTOM_NAMES.values() for size in layer.geometry[key][:2]]
     scalars = [g.constant(n, may_be_fed=False) for n in (*sizes, layer.group, layer.offset_group, bool(mask))]
@@ -153,7 +153,7 @@ def torchvision(g: Builder, x: str) -> str:
 
 
 def dcnv3(g: Builder, x: str) -> str:
-    layer = _Layer.draw(g, x, is_symmetric=True)
+    layer = Layer.draw(g, x, is_symmetric=True)
     removes_centre = layer.kernel == [3, 3] and g.chance(0.3)
     fields = layer.fields(g, x, layer.samples - layer.offset_group * removes_centre, has_mask=True)
     lists = {"kernel": layer.kernel} | {name[:-1]: sizes for name, sizes in layer.geometry.items()}
@@ -171,7 +171,7 @@ def dcnv3(g: Builder, x: str) -> str:
 
 
 def _standard_parts(g: Builder, x: str) -> tuple[list[str | None], dict]:
-    layer = _Layer.draw(g, x)
+    layer = Layer.draw(g, x)
     (weights, bias), (offset, mask) = layer.weights(g, x), layer.fields(g, x, layer.samples, g.chance(0.7))
     attributes = {"group": layer.group, "offset_group": layer.offset_group, **layer.geometry}
     return [x, weights, offset, bias, mask], attributes | {"kernel_shape": g.pick(None, layer.kernel)}
