@@ -178,7 +178,7 @@ def export(
     names = ["input", "offset", "mask"][: len(inputs)]
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
-            shapes = dynamic and [dict.fromkeys(dynamic, torch.export.Dim.AUTO)] * len(inputs)
+            shapes = dynamic and tuple(dict.fromkeys(dynamic, torch.export.Dim.AUTO) for _ in inputs)
             settings = {"input_names": names, "dynamic_shapes": shapes, "verbose": False}
             return torch.onnx.export(module.eval(), inputs, **settings).model_proto
         file, axes = io.BytesIO(), dynamic and dict.fromkeys(names, dynamic)
