@@ -65,7 +65,15 @@ def zero_border(channels: int, side: int) -> onnx.ModelProto:
     return between_convolutions(kornia.filters.BlurPool2D(3), channels, side)
 
 
-_IMAGE = (1, 128, 64, 64)
+def sinc_pair(shape: tuple[int, ...]) -> onnx.ModelProto:
+    return exported(forms.BlurThenSlice(shape[1], _SINC, (5, 5), pair=True), shape)
+
+
+_MAPS, _PICTURE = (1, 128, 64, 64), (1, 3, 512, 512)
+_BOX, _GAUSSIAN = (
+    kornia.filters.BoxBlur((3, 3), separable=False),
+    kornia.filters.GaussianBlur2d(5, (1.5, 1.5)),
+)
 ROWS: dict[str, Callable[[], onnx.ModelProto]] = {
     "DCNv3, 64 channels, 56x56": lambda: dcnv3(4, 56),
     "DCNv3, 256 channels, 14x14": lambda: dcnv3(16, 14),
@@ -74,15 +82,15 @@ ROWS: dict[str, Callable[[], onnx.ModelProto]] = {
     "Gather form, 64 to 64, 56x56": gather_form,
     "The same, saved by the runtime": lambda: gather_form(save_in_runtime),
     "The same, quantized": lambda: gather_form(quantize_dynamic),
-    "`upfirdn2d`, stride 2": lambda: exported(forms.ChannelsInBatch(_BINOMIAL, (1, 1)), _IMAGE),
-    "`upfirdn2d`, stride 1": lambda: exported(forms.ChannelsInBatch(_BINOMIAL, (2, 2), 1, True), _IMAGE),
-    "A blur, then Slices": lambda: exported(forms.BlurThenSlice(128, _BINOMIAL, (1, 1)), _IMAGE),
-    "A 12-tap pair, then Slices": lambda: exported(
-        forms.BlurThenSlice(128, _SINC, (5, 5), pair=True), _IMAGE
-    ),
-    "`filter2d`, 3x3": lambda: exported(kornia.filters.BoxBlur((3, 3), separable=False), _IMAGE),
-    "`filter2d`, a 5-tap pair": lambda: exported(kornia.filters.GaussianBlur2d((5, 5), (1.5, 1.5)), _IMAGE),
-    "A zero-border blur between two Convs, 32 channels": lambda: zero_border(32, 64),
+    "`upfirdn2d`, stride 2": lambda: exported(forms.ChannelsInBatch(_BINOMIAL, (1, 1)), _MAPS),
+    "`upfirdn2d`, stride 1": lambda: exported(forms.ChannelsInBatch(_BINOMIAL, (2, 2), 1, True), _MAPS),
+    "A blur, then Slices": lambda: exported(forms.BlurThenSlice(128, _BINOMIAL, (1, 1)), _MAPS),
+    "A 12-tap pair, then Slices": lambda: sinc_pair(_MAPS),
+    "The same on 3x512x512": lambda: sinc_pair(_PICTURE),
+    "`filter2d`, 3x3": lambda: exported(_BOX, _MAPS),
+    "`filter2d`, 3x3, on 3x512x512": lambda: exported(_BOX, _PICTURE),
+    "`filter2d`, a 5-tap pair": lambda: exported(_GAUSSIAN, _MAPS),
+    "A zero-border blur between two Convs, 32x64x64": lambda: zero_border(32, 64),
 }
 
 

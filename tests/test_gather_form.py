@@ -157,7 +157,7 @@ CHANGES = {
     "an overridable grid": ("Add", 0, lambda node: node.graph.inputs.append(node.inputs[0]), "overridden"),
 }
 ONE_KIND = [
-    (False, ("Concat", 2, swap_inputs, "Concat")),
+    (False, ("Concat", 2, swap_inputs, "GatherND")),
     (False, ("Transpose", 0, attribute(perm=[0, 1, 4, 3, 2]), "GatherND")),
     (False, ("Transpose", 0, attribute(perm=[1, 0, 3, 4, 2]), "GatherND")),
     (False, ("Transpose", 1, attribute(perm=[0, 1, 2, 3]), "Mul")),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(lambda a, b: a * b, sizes, 1)
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def names(size: Size) -> set[str]:

@@ -19,6 +19,8 @@ from onnxshift.graph.window import read_window
 Described = tuple[ir.TypeProtocol | None, ir.Shape | None]
 # onnx's rules for these differ from what the runtime computes, for some pads and some `ceil_mode`s.
 _CONVOLUTIONS, _POOLS = ("Conv", "DeformConv", "FusedConv"), ("AveragePool", "LpPool", "MaxPool")
+# The runtime writes these, and FusedConv, into a model that it saves.
+FUSED_DOMAIN, FUSED_ACTIVATIONS = "com.microsoft", ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 # These copy or multiply the sizes that they are given. So an unknown size can go through as a huge one.
 _TAKE_SIZES = ("ConstantOfShape", "Expand", "Resize", "Tile")
 _HUGE = 1 << 40
@@ -31,6 +33,8 @@ def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> 
     if node.op_type == "Constant":
         tensor = held_tensor(node)
         return [(ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))] if tensor is not None else []
+    if x is not None and node.domain == FUSED_DOMAIN and node.op_type in FUSED_ACTIVATIONS:
+        return [(x.type, x.shape and x.shape.copy())]
     if x is not None and node.op_type in _CONVOLUTIONS + _POOLS:
         return _windowed(node, x)
     if x is not None and node.op_type == "Reshape" and len(data) == 2 and np.ndim(data[1]) == 1:  # type: ignore[arg-type]
@@ -42,7 +46,7 @@ def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> 
             for axis, size in enumerate(x.shape)
         ]
         return [(x.type, ir.Shape(kept) if "axis" in node.attributes else None)]
-    return ask_onnx(node, version, [value and value.shape for value in node.inputs], data)
+    return ask_onnx(node, version, [value.shape if value else None for value in node.inputs], data)
 
 
 def ask_onnx(

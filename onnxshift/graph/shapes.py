@@ -61,8 +61,8 @@ class _Walk:
         for rule in self._rules:
             if (found := rule(node)) is not None:
                 return found
-        is_known = node.domain in ("", "ai.onnx.ml") or is_op(node, "FusedConv", domain="com.microsoft")
-        if not is_known or node.domain not in self._versions:
+        is_fused = is_op(node, "FusedConv", *inference.FUSED_ACTIVATIONS, domain=inference.FUSED_DOMAIN)
+        if (node.domain not in ("", "ai.onnx.ml") and not is_fused) or node.domain not in self._versions:
             return ()
         return inference.describe(node, self._versions[node.domain], [self._data(x) for x in node.inputs])
 

@@ -13,7 +13,7 @@ from onnxshift.errors import Declined
 from onnxshift.graph import arithmetic, constants, inference
 from onnxshift.graph.formula import Formula, Size, product, quotient
 from onnxshift.graph.read import FLOATS, attribute, input_at, is_op, static_shape, subgraphs
-from onnxshift.graph.window import ENDLESS, read_window
+from onnxshift.graph.window import ENDLESS, Window, read_window
 
 Shape = tuple[Size, ...]
 Sketch = Sequence[Size | None] | None  # None for a size, or a rank, that no rule gives.
@@ -68,8 +68,9 @@ class Sizes:
     def sketch(self, node: ir.Node) -> Sequence[Sketch]:
         """The shapes of a node's outputs, once those of its inputs are settled."""
         shapes = [self.shape(value) for value in node.inputs]
-        is_fused = is_op(node, "FusedConv", domain="com.microsoft")
-        if node.domain != "" and not is_fused:
+        if is_op(node, *inference.FUSED_ACTIVATIONS, domain=inference.FUSED_DOMAIN):
+            return shapes[:1]
+        if node.domain != "" and not is_op(node, "FusedConv", domain=inference.FUSED_DOMAIN):
             return []
         if rule := _RULES.get(node.op_type):
             return [rule(self, node, *shapes)]
@@ -173,6 +174,12 @@ def reshaped(shape: Shape | None, target: Sequence[Size], allows_zero: bool = Fa
 def slid(size: Size, span: int, stride: int, padding: int) -> Size:
     """The number of places that a window takes."""
     return (size + padding - span) // stride + 1
+
+
+def slid_over(sides: Sequence[Size], window: Window) -> list[Size]:
+    """The output's size on each spatial axis, without `ceil_mode`."""
+    rules = map(window.size_rule, range(window.rank))
+    return [(side + shift) // stride for side, (shift, stride) in zip(sides, rules, strict=True)]
 
 
 def _static(value: ir.Value) -> Any:
@@ -281,11 +288,7 @@ def _windowed(_: Sizes, node: ir.Node, x: Shape, weight: Shape | None = None, *_
     window = read_window(node)
     if window.ceil_mode or (window.same and max(window.dilations) > 1):
         return [x[0], *[None] * (1 + window.rank)]
-    sizes = [
-        slid(size, window.spans[a], window.strides[a], sum(window.pads[a :: window.rank]))
-        for a, size in enumerate(x[2:])
-    ]
-    return [x[0], weight[0] if weight else x[1], *sizes]
+    return [x[0], weight[0] if weight else x[1], *slid_over(x[2:], window)]
 
 
 # Each takes the sizes, the node and its inputs' shapes. It may raise where one of those is not known.

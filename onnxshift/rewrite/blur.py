@@ -21,7 +21,7 @@ from onnxshift.rewrite.journal import Journal, rewrite_each
 from onnxshift.rewrite.layout import comes_from, insert_transpose, is_transpose
 from onnxshift.rewrite.limits import require_supported
 from onnxshift.rewrite.sizes import OurSizes
-from onnxshift.rewrite.spelled_out.blur_chain import Chain, read_chain
+from onnxshift.rewrite.spelled_out.blur_chain import Chain, read_chains
 from onnxshift.rewrite.spelled_out.search import used_elsewhere
 from onnxshift.rewrite.spelled_out.views import reshape
 from onnxshift.spec import DOMAIN
@@ -55,10 +55,9 @@ def apply(model: ir.Model, journal: Journal, fuse_blocked: bool = False) -> None
 
 def _rewrite(sizes: Sizes, conv: ir.Node, journal: Journal, fuse_blocked: bool) -> None:
     own = read_depthwise(conv)
-    chain = read_chain(sizes, conv, own)
+    chain, source = _choose(conv, own.window, read_chains(sizes, conv, own))
     window, dtype, channels, last = own.window, own.dtype, chain.channels, chain.nodes[-1]
     blur, bias, kernel, strides = chain.filter, chain.bias, chain.filter.kernel, chain.strides
-    source = _read_input(conv, window, chain)
     pads = source.padding.sides.ravel().tolist()
     require_supported(dtype, source.max_stage.get("max_kernel_shape", ()), strides + pads, source.x)
     quantized_next = any(is_op(node, "QuantizeLinear") for node in last.successors())
@@ -94,6 +93,15 @@ def _rewrite(sizes: Sizes, conv: ir.Node, journal: Journal, fuse_blocked: bool) 
     take_over(fused, conv)
     replace_value(last.outputs[0], reshape(last, fused.outputs[0], chain.target))
     journal.fuse(fused, *(node.op_type for node in (*source.absorbed, *chain.nodes)))
+
+
+def _choose(conv: ir.Node, window: Window, chains: list[Chain]) -> tuple[Chain, _Input]:
+    """A longer chain may have a border that the padding before it does not agree with."""
+    while len(chains[0].nodes) > 1:
+        chain = chains.pop(0)
+        with contextlib.suppress(Declined):
+            return chain, _read_input(conv, window, chain)
+    return chains[0], _read_input(conv, window, chains[0])
 
 
 def _read_input(conv: ir.Node, window: Window, chain: Chain) -> _Input:

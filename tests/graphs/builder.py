@@ -17,7 +17,7 @@ from tests.graphs.evaluate import Evaluator, Values
 Shape = tuple[int, ...]
 Pattern = Callable[["Builder", str], str]
 
-DOMAINS = ("ai.onnxshift", "local", "mmcv", "mmdeploy", "torchvision")
+DOMAINS = ("ai.onnxshift", "com.microsoft", "local", "mmcv", "mmdeploy", "torchvision")
 # The opset from which an attribute is an input.
 _BECOMES_INPUT = {"ReduceMean": 18, "Split": 13, "Squeeze": 13, "Unsqueeze": 13}
 # The opset before which all inputs but the first were these attributes.

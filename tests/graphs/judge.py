@@ -92,7 +92,7 @@ def _run(start: routes.Route, case: Case) -> Outcome:
 
 def stock_has_the_ops(case: Case) -> bool:
     return all(
-        node.domain in ("", "local")
+        node.domain in ("", "com.microsoft", "local")
         and node.op_type not in dialects.RULES
         and (
             node.op_type != "DeformConv"

@@ -1,7 +1,7 @@
 """Deformable layers that are spelled out in standard ops.
 
-Every matcher names the loops of its layer (`axes`) and follows them through reshapes and transposes (`views`).
-It computes the base grid (`trials`), and reads the layer's `geometry` from that.
+Every matcher names the loops of its layer (`axes`) and follows them through reshapes and transposes
+(`views`). It computes the base grid (`trials`), and reads the layer's `geometry` from that.
 """
 
 import onnx_ir as ir

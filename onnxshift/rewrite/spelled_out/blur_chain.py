@@ -1,7 +1,7 @@
 """Reads the nodes around a blur's Conv that belong to it, as in `upfirdn2d` and kornia's `filter2d`.
 
-These are reshapes that fold the channels into the batch or change nothing, Pads, Slices that crop or take every
-nth pixel, and the second Conv of a separable pair.
+These are reshapes that fold the channels into the batch or change nothing, Pads, Slices that crop or take
+every nth pixel, and the second Conv of a separable pair.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from onnxshift.graph.window import Padding, read_pad
 from onnxshift.rewrite.depthwise import Depthwise, read_depthwise, resembles_blur
 from onnxshift.rewrite.filters import Filter
 from onnxshift.rewrite.spelled_out import views
-from onnxshift.rewrite.spelled_out.axes import Index, Layout, Mismatch, axis, expect
+from onnxshift.rewrite.spelled_out.axes import Axis, Index, Layout, Mismatch, axis, expect
 from onnxshift.rewrite.spelled_out.search import sole_reader, used_elsewhere
 
 _WORK = ("Conv", "Pad", "Slice")
@@ -42,8 +42,8 @@ class Chain:
     target: list[int] | None = None
 
 
-def read_chain(sizes: Sizes, conv: ir.Node, own: Depthwise) -> Chain:
-    """Returns the longest chain through the Conv, which may be the Conv alone."""
+def read_chains(sizes: Sizes, conv: ir.Node, own: Depthwise) -> list[Chain]:
+    """Returns the chains through the Conv, the one that saves most first. The Conv alone is among them."""
     x = conv.inputs[0]
     if x is None:
         raise Declined("the Conv is malformed")
@@ -52,7 +52,11 @@ def read_chain(sizes: Sizes, conv: ir.Node, own: Depthwise) -> Chain:
     if not own.window.pads_by_size and not _is_plain((*before, conv, *after)):
         for start in range(len(before) + 1):
             chains += _replay(sizes, [*before[start:], conv, *after], conv, own)
-    return max(chains, key=lambda c: (sum(is_op(n, *_WORK) for n in c.nodes), not c.target, len(c.nodes)))
+    return sorted(chains, key=_worth, reverse=True)
+
+
+def _worth(chain: Chain) -> tuple[int, bool, int]:
+    return sum(is_op(node, *_WORK) for node in chain.nodes), chain.target is None, len(chain.nodes)
 
 
 def _is_plain(nodes: tuple[ir.Node, ...]) -> bool:
@@ -170,7 +174,7 @@ class _Blur:
                 raise Mismatch
             if (cut[0], dropped, cut[2]) == (0, 0, 1):
                 continue
-            places = [(side,) for side in self._sides]
+            places: list[Axis] = [(side,) for side in self._sides]
             expect(self.layout.axes[at] in places)
             a = places.index(self.layout.axes[at])
             crop = np.zeros_like(self.padding.sides)

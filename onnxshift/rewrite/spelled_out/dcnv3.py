@@ -35,6 +35,8 @@ def prove(sizes: Sizes, sampler: ir.Node) -> Layer | None:
     except Mismatch:
         if not is_padded:
             return None
+        if any(sizes.shape(value) is None for value in (*sampler.inputs, arithmetic.outputs[0])):
+            raise Declined("the shape of its image or its offsets is not known") from None
         raise Declined("its image, grid, mask and result are not arranged as in DCNv3") from None
 
 
@@ -92,9 +94,11 @@ def _prove(sizes: Sizes, sampler: ir.Node, coordinates: ir.Value) -> Layer:
     def replace() -> ir.Node:
         last = tail[-1].producer()
         assert last is not None
-        image, *fields = (views.reshape(last, *each) for each in (x, offset, mask))
+        image, moves, gains = (views.reshape(last, *each) for each in (x, offset, mask))
         has_centre = taps == kernel[0] * kernel[1]
-        inputs, attributes = dcnv3_operands(last, image, *fields, kernel, groups, depth, dtype, has_centre)
+        inputs, attributes = dcnv3_operands(
+            last, image, moves, gains, kernel, groups, depth, dtype, has_centre
+        )
         node = Builder(last).node("DeformConv", inputs, attributes | geometry, DOMAIN)
         take_over(node, sampler)
         y = node.outputs[0]
@@ -134,7 +138,7 @@ def _read_image(
 def _read_result(
     sizes: Sizes, total: Step, ours: Layout
 ) -> tuple[list[ir.Value], list[int] | None, list[int] | None]:
-    """Returns the values up to the one that our result replaces, and any Transpose and Reshape to get there."""
+    """Returns the values up to the one that our result replaces, and any Transpose and Reshape for it."""
     steps = list(views.downstream(sizes, *total))
     values, layouts = [value for value, _ in steps], [layout for _, layout in steps]
     if ours in layouts:

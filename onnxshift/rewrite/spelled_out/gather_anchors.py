@@ -6,10 +6,11 @@ import onnx_ir as ir
 
 from onnxshift.errors import Declined
 from onnxshift.graph.formula import Size
+from onnxshift.graph.inference import FUSED_DOMAIN
 from onnxshift.graph.read import attribute, input_at, is_op, producer, static_dim
 from onnxshift.graph.sizes import Shape, Sizes
 from onnxshift.graph.window import read_pad, read_window
-from onnxshift.rewrite.spelled_out.search import first_reader, nearest
+from onnxshift.rewrite.spelled_out.search import first_readers, nearest
 from onnxshift.rewrite.spelled_out.trials import follows_from_sizes
 from onnxshift.rewrite.spelled_out.views import VIEWS
 
@@ -50,11 +51,8 @@ def readers(model: ir.Model) -> dict[ir.Node, ir.Node]:
     found: dict[ir.Node, list[ir.Node]] = {}
     for gather in model.graph.all_nodes():
         if is_op(gather, *_GATHERS) and _floor_before(gather):
-            reader = first_reader(gather, _weighs, lambda node: is_op(node, *_BLENDING))
-            # A Conv that steps over whole patches marks the layer, whatever lies between.
-            other = reader or first_reader(gather, _weighs, lambda node: not is_op(node, "Shape"))
-            if other and (reader or _has_patch_strides(other)):
-                found.setdefault(other, []).append(gather)
+            for reader in _weighing(gather):
+                found.setdefault(reader, []).append(gather)
     return {reader: gathers[0] for reader, gathers in found.items() if len(gathers) > 1}
 
 
@@ -75,7 +73,8 @@ def find(sizes: Sizes, conv: ir.Node, gather: ir.Node) -> Anchors:
     depth, rows, columns = (static_dim(input_at(conv, 1), at) for at in (1, 2, 3))
     if not (depth and rows and columns):
         raise Declined("the shape of its weights is not known")
-    shape = sizes.shape(offset) or ()
+    if (shape := sizes.shape(offset)) is None:
+        raise Declined("the shape of its offsets is not known")
     in_halves = len(shape) == 4 and shape[1] == 2 * rows * columns
     groups = 1 if in_halves else shape[1] if len(shape) == 6 else None
     if not isinstance(groups, int) or 0 in shape:
@@ -106,21 +105,22 @@ def _floor_before(gather: ir.Node) -> ir.Node | None:
     return nearest(input_at(gather, 1), ("Floor",), _INDEXING)
 
 
+def _weighing(gather: ir.Node) -> list[ir.Node]:
+    if direct := first_readers(gather, _weighs, lambda node: is_op(node, *_BLENDING)):
+        return direct
+    # A Conv that steps over whole patches marks the layer, whatever lies between.
+    others = first_readers(gather, _weighs, lambda node: not is_op(node, "Shape"))
+    return list(filter(_has_patch_strides, others))
+
+
 def _weighs(node: ir.Node) -> bool:
     return node.op_type in _CONVOLUTIONS + _PRODUCTS
 
 
 def _has_patch_strides(node: ir.Node) -> bool:
-    strides = attribute(node, "strides")
-    return (
-        isinstance(strides, list)
-        and max(strides, default=1) > 1
-        and strides
-        == [
-            static_dim(input_at(node, 3 if node.op_type == "QLinearConv" else 1), at) or strides[0]
-            for at in (2, 3)
-        ]
-    )
+    weight = input_at(node, 3 if node.op_type == "QLinearConv" else 1)
+    kernel = [static_dim(weight, at) for at in (2, 3)]
+    return attribute(node, "strides") == kernel != [1, 1]
 
 
 def _require_float_conv(conv: ir.Node) -> None:
@@ -128,7 +128,7 @@ def _require_float_conv(conv: ir.Node) -> None:
         raise Declined("it is inside a quantized region")
     if conv.op_type in _PRODUCTS:
         raise Declined(f"its samples go to a {conv.op_type}, and not to a Conv over whole patches")
-    if not is_op(conv, "Conv") and not is_op(conv, "FusedConv", domain="com.microsoft"):
+    if not is_op(conv, "Conv") and not is_op(conv, "FusedConv", domain=FUSED_DOMAIN):
         raise Declined("the runtime saved its Conv in one processor's layout: use the original file")
 
 

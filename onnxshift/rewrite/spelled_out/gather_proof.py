@@ -119,7 +119,7 @@ class Proof:
     def _calculate(self, op_type: str, operands: list[Any]) -> Any:
         """`a` is an axis. `side`, `row` and `column` are 0 for the pixel before a position, 1 after.
 
-        Where clipping moves a position, both its pixels lie on the zero border, and their shares do not matter.
+        Where clipping moves a position, both its pixels lie on the zero border, so any shares will do.
         """
         if any(map(_is_pair, operands)):
             halves = ([each[1 + a] if _is_pair(each) else each for each in operands] for a in (_Y, _X))
@@ -194,7 +194,7 @@ class Proof:
             # Arithmetic on floats would have rounded a flat index.
             expect(meaning[0] == "line" or (meaning[0] == "clipped" and len(meaning) == 3))
         else:
-            # float16 conversion keeps some nodes in float32. Rounding to less than the layer's type is a change.
+            # float16 conversion keeps some nodes in float32. Less than the layer's type is a change.
             expect(not is_index and _EXACT.get(to, -1) >= _EXACT[self.dtype])  # type: ignore[call-overload]
         return meaning
 

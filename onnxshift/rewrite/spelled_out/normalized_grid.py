@@ -33,7 +33,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Grid:
-    """`steps` lead from the coordinates up to the offsets. `attributes` has DeformConv's, and the `kernel`."""
+    """`steps` lead from the coordinates up to the offsets. `attributes` has the `kernel` too."""
 
     steps: list[Step]
     attributes: dict[str, Any]
@@ -60,7 +60,7 @@ def read(
 ) -> Grid:
     """`full` is `[batch, rows, columns, groups, taps, x or y]`.
 
-    The layers that predict the offsets may end in such arithmetic too. The longest run that fits is the layer's.
+    The layers that predict the offsets may end in such arithmetic too, so it takes the longest run that fits.
     """
     tried = trials(sizes, full[0], frame.padded)
     runs = zip(*(_in_pixels(sizes, steps, full, frame, aligned, trial) for trial in tried), strict=True)

@@ -27,17 +27,15 @@ def nearest(value: ir.Value | None, wanted: tuple[str, ...], through: tuple[str,
     return None
 
 
-def first_reader(
+def first_readers(
     start: ir.Node, is_wanted: Callable[[ir.Node], bool], is_passed: Callable[[ir.Node], bool]
-) -> ir.Node | None:
-    """Searches downstream, breadth first."""
+) -> list[ir.Node]:
+    """Searches downstream, and stops at each node that is wanted."""
     queue = list(start.successors())
     for node in queue:
-        if is_wanted(node):
-            return node
-        if is_passed(node) and len(queue) < MAX_NODES:
+        if not is_wanted(node) and is_passed(node) and len(queue) < MAX_NODES:
             queue += [reader for reader in node.successors() if reader not in queue]
-    return None
+    return list(filter(is_wanted, queue))
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

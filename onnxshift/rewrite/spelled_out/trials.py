@@ -73,7 +73,7 @@ class Trial:
 
 def trials(sizes: Sizes, batch: Size, image: Sequence[Size]) -> list[Trial]:
     """The sizes at which to check a layer whose image has these sides."""
-    scales = {}
+    scales: dict[str, int] = {}
     for side in image:
         scale = 1  # The model's input may be many times larger than the layer's.
         while (

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxshift.graph.build import Builder
 from onnxshift.graph.formula import Size
-from onnxshift.graph.read import attribute, is_op, producer
+from onnxshift.graph.read import attribute, is_op
 from onnxshift.graph.sizes import Shape, Sizes, reshaped
 from onnxshift.rewrite.spelled_out.axes import Axis, Layout, Mismatch, expect
 from onnxshift.rewrite.spelled_out.search import MAX_NODES, sole_reader
@@ -75,7 +75,8 @@ def reshape_target(shape: Shape | None, wanted: Sequence[Size]) -> list[int] | N
 def source_of(sizes: Sizes, value: ir.Value, wanted: Shape) -> tuple[ir.Value, list[int] | None]:
     """Looks upstream for the entries of `value` in the shape `wanted`. Returns a value, and any Reshape."""
     values = [value]
-    while (node := producer(values[-1], *RESHAPES)) and node.inputs[0] and len(values) < MAX_NODES:
+    while (node := values[-1].producer()) and _keeps_order(sizes, node) and len(values) < MAX_NODES:
+        assert node.inputs[0] is not None
         values.append(node.inputs[0])
     for value in values:
         shape = sizes.shape(value) or ()
@@ -92,7 +93,7 @@ def reshape(before: ir.Node, value: ir.Value, target: list[int] | None) -> ir.Va
 
 
 def _may_stand_for(size: Size, wanted: Size, at: int) -> bool:
-    """The op checks a size that the file leaves open. But one row does not tell the stride: it stays pinned."""
+    """The op checks a size that the file leaves open. One row does not tell the stride, so it is pinned."""
     is_open = not isinstance(size, int)
     return size == wanted or (is_open and (at == 0 or (isinstance(wanted, int) and wanted > 1)))
 
@@ -100,6 +101,17 @@ def _may_stand_for(size: Size, wanted: Size, at: int) -> bool:
 def _is_view(node: ir.Node) -> bool:
     x = node.inputs[0] if node.inputs else None
     return x is not None and is_op(node, *VIEWS) and attribute(node, "to", x.dtype) == x.dtype
+
+
+def _keeps_order(sizes: Sizes, node: ir.Node) -> bool:
+    """A Transpose does where it moves only axes of size 1, as with a single group."""
+    if not _is_view(node) or node.op_type != "Transpose":
+        return _is_view(node)
+    shape, permutation = sizes.shape(node.inputs[0]) or (), attribute(node, "perm", [-1])
+    if sorted(permutation) != list(range(len(shape))):
+        return False
+    moved = [at for at in permutation if shape[at] != 1]
+    return moved == sorted(moved)
 
 
 def _permutation(node: ir.Node, layout: Layout) -> list[int]:

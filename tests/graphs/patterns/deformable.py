@@ -96,9 +96,26 @@ def gather_form(g: Builder, x: str) -> str:
     ]
     nodes = [*constants, *spelled.node]
     _rename(nodes, prefix=y, kept={info.name for info in infos})
+    if g.dtype == np.float32 and len(g.scopes) == 1 and g.chance(0.3):  # As the runtime saves it.
+        g.scopes[-1].nodes[-1:] = nodes[:-1]
+        mark_spelling(nodes[:-1], node)
+        return epilogue(g, _fused_conv(g, nodes[-1]))
     mark_spelling(nodes, node)
     g.scopes[-1].nodes[-1:] = nodes
     return epilogue(g, y)
+
+
+def _fused_conv(g: Builder, fused: onnx.NodeProto) -> str:
+    name, parameters = g.pick(("Relu", {}), ("Tanh", {}), ("LeakyRelu", {"alpha": 0.25}))
+    fused.output[0] = g.op(name, fused.output[0], **parameters)
+    fused.op_type, fused.domain = "FusedConv", "com.microsoft"
+    fused.attribute.append(helper.make_attribute("activation", name))
+    fused.attribute.extend(
+        helper.make_attribute("activation_params", [value]) for value in parameters.values()
+    )
+    mark_spelling([fused], g.scopes[-1].nodes[-1])
+    g.scopes[-1].nodes[-1] = fused
+    return fused.output[0]
 
 
 def mmcv(g: Builder, x: str) -> str:

@@ -1,4 +1,4 @@
-"""DCNv3 around GridSample, and the layer with four GatherElements. The judge reads each as the op it stands for.
+"""DCNv3 around GridSample, and the layer with four GatherElements. The judge reads each as one op.
 
 A near miss has one tap moved or stretched in its constants, which the op's own offsets then make up for.
 """
