@@ -81,7 +81,9 @@ def test_a_network_is_reordered_only_at_its_ends(build, reorders, dynamic):
 def test_channels_that_fill_no_block(channels, filters):
     assert_same_as_stock(models.centernet_neck((1, channels, 14, 13), (filters, channels)))
     body = f"""a = Conv(x, first)
-               b = Conv<group={channels}, strides=[2, 2], pads=[1, 1, 1, 1]>(a, blur, bias)
+               sides = Constant<value_ints=[0, 0, 1, 1, 0, 0, 1, 1]>()
+               padded = Pad<mode="reflect">(a, sides)
+               b = Conv<group={channels}, strides=[2, 2]>(padded, blur, bias)
                y = Conv(b, last)"""
     weights = {"first": (channels, 32, 1, 1), "bias": (channels,), "last": (filters, channels, 1, 1)}
     model = parse(body, outputs="y, b", blur=blur_filter(channels), **weights)
@@ -190,11 +192,12 @@ def test_a_model_whose_only_custom_nodes_come_from_tuning():
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_a_blocked_blur_is_fused_only_where_the_reorders_can_go(quantized):
+def test_a_blocked_blur_is_left_to_the_runtime(quantized):
     tail = "q = QuantizeLinear(c, step) y = DequantizeLinear(q, step)" if quantized else "y = Abs(c)"
     body = f"a = Conv(x, w) b = Conv<group=32>(a, blur) c = Conv(b, w) {tail}"
     model = parse(body, w=(32, 32, 1, 1), blur=blur_filter(32), step=np.float32(0.1))
-    assert [node.op_type for node in loaded(model)[0].graph.node].count("BlurPool") == (not quantized)
+    report = loaded(model)[1]
+    assert not report.fused and report.tuned == (not quantized)
 
 
 def options_with(**settings):

@@ -23,13 +23,18 @@ def test_export(row):
     original, optimized = onnx.load(path), onnxshift.optimize(path)
     onnx.checker.check_model(optimized, full_check=True)
     assert our_ops(optimized) or row["expect"] == "any"
-    for value in (*original.graph.input, *original.graph.output):
+    assert onnxshift.optimize(optimized) == optimized
+    for value in (
+        *original.graph.input,
+        *original.graph.output,
+        *optimized.graph.input,
+        *optimized.graph.output,
+    ):
         if not value.doc_string:  # An empty one is not written again.
             value.ClearField("doc_string")
     assert optimized.graph.input == original.graph.input
     for before, after in zip(original.graph.output, optimized.graph.output, strict=True):
         assert after == before if before.type.tensor_type.HasField("shape") else after.name == before.name
-    assert onnxshift.optimize(optimized) == optimized
 
     if not STOCK_HAS_DEFORM_CONV and max(entry.version for entry in original.opset_import) > 21:
         pytest.skip("this runtime may not know the file's opset")

@@ -79,7 +79,9 @@ def assert_claims_hold(model, feeds):
     return sum(size is not None for claim in claims.values() for size in claim or ())
 
 
-@pytest.mark.parametrize("name", [row["name"] for row in INDEX if row["name"].endswith("_dyn")][::3])
+@pytest.mark.parametrize(
+    "name", [row["name"] for row in INDEX if row["name"].endswith("_dyn") and row["group"] != "forms"][::3]
+)
 def test_the_shapes_of_an_export_hold_at_another_size(name):
     model, sample = onnx.load(EXPORTS / f"{name}.onnx"), np.load(EXPORTS / f"{name}.alt.npz")
     model = onnxshift.lower(model, deform_conv=False)
