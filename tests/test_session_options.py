@@ -112,7 +112,8 @@ def test_every_option_and_config_key_of_this_runtime_is_classified():
     assert not {name for name in found - listed if not name.startswith(prefixes)}
 
 
-def test_an_option_that_names_nodes_keeps_them():
+def test_an_option_that_names_nodes_keeps_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The runtime writes that file.
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.node_partition_config_file", "partition.json")
     report = onnxshift.InferenceSession(block().SerializeToString(), options).report
