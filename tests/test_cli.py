@@ -197,6 +197,17 @@ def test_an_output_that_rounding_decides_is_named_and_not_refused(command, monke
     assert "Not proven: the output 'y'" in out
 
 
+@pytest.mark.parametrize(("kind", "to"), [("int32", 6), ("float", 1)])
+@pytest.mark.parametrize(("factor", "status"), [("50.0001", 0), ("51.0", 1)])
+def test_a_few_flips_of_whole_numbers_are_not_refused(command, monkeypatch, kind, to, factor, status):
+    text = f"""g (float[99999] x) => ({kind}[99999] y) {{
+        k = Constant<value_float=FACTOR>() z = Mul(x, k) r = Round(z) y = Cast<to={to}>(r) }}"""
+    nearly = onnxshift.rewrite.optimize_with_report(save("nearly.onnx", text.replace("FACTOR", factor)))
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: nearly)
+    out = command("optimize", save("in.onnx", text.replace("FACTOR", "50.0")), "-o", "o.onnx", status=status)
+    assert status or "Not proven: the output 'y'" in out
+
+
 def test_a_wrong_region_beside_a_large_value_is_not_written(command, monkeypatch):
     text = "g (float[8] x) => (float[8] y) <float[8] k = {{1e9,1e9,1e9,1e9,1e9,1,1,{}}}> {{ y = Mul(x, k) }}"
     wrong = onnxshift.rewrite.optimize_with_report(save("wrong.onnx", text.format("1.01")))

@@ -82,6 +82,9 @@ def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feed
                 _difference(got, wanted, others, tolerance, share),
                 relative_error(got, wanted),
             )
+            if difference and _has_few_flips(got, wanted, tolerance * _NOISE_FACTOR):
+                doubts[name] = f"{name!r} holds whole numbers, and a few differ, as rounding can make them"
+                continue
             if difference:
                 # After a top-k or a quantizer, rounding moves some elements far, and each time other ones.
                 noise = max(relative_error(nudged(turn)[index], wanted) for turn in range(2 * _NUDGES))
@@ -125,6 +128,14 @@ def _difference(got: Any, wanted: Any, nudged: Iterable[Any], tolerance: float, 
     place = np.argwhere(finite)[worst].tolist()
     example = f"{ours[worst]:.6g} for {theirs[worst]:.6g} at {place}"
     return f"{wrong.sum()} of {wanted.size} elements, such as {example}"
+
+
+def _has_few_flips(got: Any, wanted: Any, share: float) -> bool:
+    """Labels and 8-bit pixels are whole, so rounding flips the few that lie at a threshold."""
+    if not isinstance(wanted, np.ndarray) or relative_error(got, wanted) == math.inf:
+        return False
+    is_whole = not _is_float(wanted) or np.array_equal(wanted, wanted.round())
+    return is_whole and bool(np.count_nonzero(got != wanted) <= share * wanted.size)
 
 
 def _is_float(output: Any) -> bool:
