@@ -176,6 +176,21 @@ def test_a_model_that_cannot_be_rewritten_still_runs(tmp_path):
     )
 
 
+def test_string_constants_survive_tuning():
+    body = "c = Conv(x, k) y = Conv<group=4>(c, w) i = ArgMax<axis=1>(y) label = Gather(names, i)"
+    model = build(body, outputs=", string[?,?,?,?] label", k=noise(4, 4, 1, 1), names=list("abcé"))
+    session, feeds = (
+        onnxshift.InferenceSession(model.SerializeToString()),
+        {"x": np.float32(noise(2, 4, 9, 8))},
+    )
+    assert session.report.tuned
+    assert relative_error(session.run(None, feeds), stock(model).run(None, feeds)) < 1e-5
+
+
+def test_provider_options_that_are_no_list_fall_back_as_in_stock():
+    assert error_of(onnxshift.InferenceSession(NETWORK, None, [CPU], {"device_id": 0})) < 1e-4
+
+
 @pytest.fixture
 def patched():
     original = onnxruntime.InferenceSession

@@ -146,8 +146,8 @@ def unpatch() -> None:
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
     """Building a graph of thousands of nodes would set off Python's collector many times for nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # Only a thread that will turn it on again may turn it off.
+        gc.disable()
     try:
         yield
     finally:

@@ -28,9 +28,10 @@ class Target:
 def requested(providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> Providers:
     """Those of the session's arguments that this runtime has. It names what is wrong with the arguments."""
     available, found = onnxruntime.get_available_providers(), {}
+    listed = provider_options if isinstance(provider_options, Sequence) else ()
     for index, provider in enumerate(providers or ()):
         name, options = provider if isinstance(provider, tuple) and len(provider) == 2 else (provider, {})
-        options = provider_options[index] if provider_options and index < len(provider_options) else options
+        options = listed[index] if index < len(listed) else options
         if name in available:
             found[name] = dict(options) if isinstance(options, Mapping) else {}
     return found

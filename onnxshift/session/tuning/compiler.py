@@ -98,7 +98,11 @@ def _in_memory(source: str | bytes, options: onnxruntime.SessionOptions) -> ir.M
         options, source, graph_optimization_level=level, get_initializer_location_func=hold
     ).compile_to_bytes()
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(content))
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    if any(value.dtype == ir.DataType.STRING for value in values):  # ModelCompiler drops their text.
+        held.clear()
+        return _through_file(source, options)
+    for value in values:
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = ir.Tensor(held[int(str(value.const_value.location))], name=value.name)
     held.clear()
