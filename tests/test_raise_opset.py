@@ -180,6 +180,8 @@ def test_all_else_survives(tmp_path):
         (6, "y = Relu (x)", "has opset 6: export it at opset 7 or later"),
         (7, "y = BatchNormalization <spatial = 0> (x, x, x, x, x)", "statistics for each pixel"),
         (9, "d, y = Dropout (x)", "mask as floats"),
+        (11, "d, m = Dropout (x) y = Cast <to = 1> (m)", "changed in opset 12"),
+        (8, "y = MeanVarianceNormalization <across_channels = 1> (x)", "withdrawn"),
         (9, "y = ImageScaler (x)", "withdrawn"),
         (9, "u = local.Op (x) c = Clip <min = 0.0> (u) y = local.Op (c)", "unknown element type"),
         (11, "n, m, v, y, b = BatchNormalization (x, x, x, x, x)", "eval mode"),

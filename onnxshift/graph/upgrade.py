@@ -56,8 +56,11 @@ def _obstacle(node: ir.Node, current: int, target: int) -> str | None:
         return f"has statistics for each pixel: {advice}"
     if op_type == "Dropout" and current < 10 and any(map(is_needed, node.outputs[1:])):
         return f"gives its mask as floats: {advice}"
+    if op_type == "Dropout" and current < 12 <= target and any(map(is_needed, node.outputs[1:])):
+        return "gives a mask, whose values changed in opset 12: export the model at opset 12 or later"
     is_withdrawn = op_type in WITHDRAWN_OPS and op_type not in _RENAMED
-    if (is_withdrawn and current < 10) or (op_type == "Scan" and current < 9):
+    is_reformed = op_type == "Scan" or (op_type == "MeanVarianceNormalization" and node.attributes)
+    if (is_withdrawn and current < 10) or (is_reformed and current < 9):
         return f"is a kind of {op_type} that ONNX has withdrawn: {advice}"
     has_scalars = op_type == "Clip" or (op_type == "Pad" and attribute(node, "value"))
     if has_scalars and current < PLAIN_OPSET and _float_type(node) is None:
