@@ -180,3 +180,23 @@ def test_deform_conv_past_the_limits_stays(attributes, kernel, reason):
     report = optimize_with_report(model)[1]
     assert not report.fused
     assert reason in report.declined[0].reason
+
+
+def test_a_model_with_functions_and_nothing_to_fuse_keeps_them():
+    function = '<domain: "local", opset_import: ["": 19]> F (u) => (v) { v = Relu(u) }'
+    result, report = optimize_with_report(build("y = local.F(x)", extra=function))
+    assert [node.op_type for node in result.graph] == ["F"] and not report.unknown
+
+
+def test_a_sparse_constant_is_read():
+    model = build("b = Conv<group=4>(x, w) y = Add(b, s)")
+    values, places = map(onnx.numpy_helper.from_array, (np.float32([2, 3]), np.int64([1, 4])))
+    sparse = onnx.helper.make_sparse_tensor(values, places, [6])
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["s"], sparse_value=sparse))
+    assert "BlurPool" in check(model)[0]
+
+
+def test_a_map_type_is_not_called_invalid():
+    model = build("y = Relu(x)", inputs=", map(int64, float) m")
+    with pytest.raises(onnxshift.OnnxShiftError, match="cannot be rewritten: Map types"):
+        onnxshift.optimize(model)

@@ -30,6 +30,7 @@ def load_model(source: ModelSource | Parsed, data_folder: str | os.PathLike[str]
         tensors = list(protos.all_tensors(proto))
         files = external.locate(tensors, external.homes(parsed.path, data_folder))
         _check_inline_data(tensors)
+        _densify_constants(proto)
         for graph in protos.all_graphs(proto):
             _densify_initializers(graph)
             _type_passed_inputs(graph)
@@ -44,7 +45,9 @@ def load_model(source: ModelSource | Parsed, data_folder: str | os.PathLike[str]
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise OnnxShiftError(f"{name} is not a valid ONNX model: {' '.join(str(cause).split())}") from error
+        is_valid = isinstance(cause, NotImplementedError)  # The IR has no map types, for one.
+        verdict = "cannot be rewritten" if is_valid else "is not a valid ONNX model"
+        raise OnnxShiftError(f"{name} {verdict}: {' '.join(str(cause).split())}") from error
 
 
 def _check_inline_data(tensors: list[onnx.TensorProto]) -> None:
@@ -55,12 +58,23 @@ def _check_inline_data(tensors: list[onnx.TensorProto]) -> None:
 
 def _densify_initializers(graph: onnx.GraphProto) -> None:
     """The IR would drop sparse initializers without a word."""
-    for sparse in graph.sparse_initializer:
-        values, indices = (ir.serde.deserialize_tensor(t).numpy() for t in (sparse.values, sparse.indices))
-        dense = np.zeros(sparse.dims, values.dtype)
-        dense[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, dense.shape)] = values
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
     graph.ClearField("sparse_initializer")
+
+
+def _densify_constants(model: onnx.ModelProto) -> None:
+    """The IR refuses a sparse Constant, which the runtime makes dense too."""
+    for node in protos.all_nodes(model):
+        for attribute in node.attribute if node.op_type == "Constant" else ():
+            if attribute.HasField("sparse_tensor"):
+                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = (ir.serde.deserialize_tensor(t).numpy() for t in (sparse.values, sparse.indices))
+    dense = np.zeros(sparse.dims, values.dtype)
+    dense[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, dense.shape)] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _type_passed_inputs(graph: onnx.GraphProto) -> None:

@@ -49,14 +49,14 @@ def optimize(model: ModelSource) -> onnx.ModelProto:
 def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
     """Loads, optimizes and embeds the function bodies. A model with nothing to fuse comes back as it was."""
     model = load_model(source)
-    standard_deform_conv, custom = opset.uses_standard_deform_conv(model), Journal().report(model).unknown
+    standard_deform_conv, custom = opset.uses_standard_deform_conv(model), _unknown_ops(model)
     journal = _fuse(model)
     nested = opset.nested_nodes(model)
     refusals = [Refusal(label(node), node.op_type, _NESTED) for node in nested]
     if nested:  # With the library, the file must run on a runtime that has no DeformConv.
         lower_ir(model, deform_conv=False, nodes=nested)
     report = journal.report(model)
-    if not report.fused and report.unknown == custom and not lost_layers(model):
+    if not report.fused and _unknown_ops(model) == custom and not lost_layers(model):
         model = load_model(source)
     if opset.has_our_nodes(model):
         opset.embed(model, standard_deform_conv)
@@ -115,6 +115,13 @@ def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) 
     for finish in (fold.apply, layout.apply, fold.apply):
         finish(model, journal)
     return journal
+
+
+def _unknown_ops(model: ir.Model) -> set[tuple[str, str]]:
+    """Inlining does not change these: a call of the model's own function counts as the ops in it."""
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    ops = {(node.domain, node.op_type) for graph in graphs for node in graph.all_nodes()}
+    return {op for op in ops if is_unknown(*op)} - {key[:2] for key in model.functions}
 
 
 def _domains(model: ir.Model) -> set[str]:
