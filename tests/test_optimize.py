@@ -200,3 +200,15 @@ def test_a_map_type_is_not_called_invalid():
     model = build("y = Relu(x)", inputs=", map(int64, float) m")
     with pytest.raises(onnxshift.OnnxShiftError, match="cannot be rewritten: Map types"):
         onnxshift.optimize(model)
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["Resize(x, , s)", 'ConvTranspose<strides=[2,2], auto_pad="SAME_UPPER", output_padding=[1,1]>(x, k)'],
+)
+def test_a_size_on_which_onnx_and_the_runtime_disagree_decides_nothing(step):
+    body = f'r = {step} y = Conv<group=4, strides=[2,2], auto_pad="SAME_UPPER">(r, w)'
+    model = build(body, (1, 4, 10, 10), s=[1, 1, 0.7, 0.7], k=noise(4, 4, 3, 3))
+    feeds = {"x": np.float32(noise(1, 4, 10, 10))}
+    got, expected = (stock(each).run(None, feeds)[0] for each in (onnxshift.lower(model), model))
+    np.testing.assert_allclose(got, expected, atol=1e-5)

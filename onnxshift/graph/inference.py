@@ -64,7 +64,24 @@ def ask_onnx(
         for value, shape, array in zip(node.inputs, shapes, data, strict=True)
     )
     found = _ask_onnx(node.domain, node.op_type, version, attributes, inputs, len(node.outputs))
-    return [(kind, shape and shape.copy()) for kind, shape in found]
+    return [(kind, shape and _undisputed(node, data, shape.copy())) for kind, shape in found]
+
+
+def _undisputed(node: ir.Node, data: Sequence[np.ndarray | None], shape: ir.Shape) -> ir.Shape:
+    """Drops each size on which onnx and the runtime disagree: they make 6 and 7 of 10 pixels at scale 0.7."""
+    factors: Any = None
+    axes: Any = range(len(shape))
+    if node.op_type in ("Resize", "Upsample"):
+        axes = attribute(node, "axes") or axes
+        factors = data[min(len(data), 3) - 1] if len(data) > 1 else attribute(node, "scales")
+    elif node.op_type == "ConvTranspose" and attribute(node, "auto_pad", "").startswith("SAME"):
+        axes = [] if "output_shape" in node.attributes else axes[2:]
+        factors = attribute(node, "strides") or [1] * len(axes)
+    for axis, factor in zip(axes, () if factors is None else factors, strict=False):
+        size = static_dim(node.inputs[0], axis)
+        if size is not None and shape[axis] != np.floor(np.float32(size) * np.float32(factor)):
+            shape[axis] = None
+    return shape
 
 
 def _frozen(node: ir.Node, array: np.ndarray | None) -> tuple[np.dtype, bytes] | None:
