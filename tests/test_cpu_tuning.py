@@ -14,7 +14,7 @@ from onnxshift.measure.error import relative_error
 from onnxshift.session import handover, stages
 from onnxshift.session.options import Request
 from onnxshift.session.providers import Target
-from onnxshift.session.tuning import compiler
+from onnxshift.session.tuning import compiler, winograd
 from tests.rewriting import STOCK_HAS_DEFORM_CONV, loaded, stock
 
 needs_blocks = pytest.mark.skipif(
@@ -278,3 +278,16 @@ def test_weights_in_constant_nodes_are_handed_over_like_any_other(monkeypatch):
     with stages.prepared(Request(model.SerializeToString(), options_with(), False, {}), Target()) as prepared:
         assert isinstance(prepared.source, str)
     assert_same_as_stock(model)
+
+
+@needs_blocks
+def test_a_tuned_model_that_the_runtime_refuses_is_loaded_without_tuning(monkeypatch):
+    def spoil(model, *_):
+        model.graph[0].op_type = "Spoiled"
+
+    monkeypatch.setattr(winograd, "replace_convolutions", spoil)
+    model = models.resnet((1, 3, 40, 33), 10, width=16, classes=5)
+    session, feeds = onnxshift.InferenceSession(model.SerializeToString()), models.example_inputs(model)
+    assert "Spoiled" in session.report.why_not_tuned
+    assert session.report.fused
+    np.testing.assert_allclose(session.run(None, feeds), stock(model).run(None, feeds), atol=1e-4)

@@ -261,3 +261,14 @@ def test_weights_standardized_by_a_batch_norm_in_training_mode():
         "BlurPool"
         in check(build(body, opset=13, size=[4, 4, 3, 3], p=ONE, w=binomial(4, 3, 3), **weights))[0]
     )
+
+
+def test_an_untyped_output_that_is_a_map():
+    body = "y = Conv<group=4>(x, w) f = Flatten(y) z = ai.onnx.ml.ZipMap<classlabels_int64s=[3, 4, 5, 6]>(f)"
+    model = build(body, (2, 4, 3, 3))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    model.graph.output.add(name="z")
+    session = onnxshift.InferenceSession(model.SerializeToString())
+    assert session.report.fused
+    y, z = session.run(None, {"x": noise(2, 4, 3, 3).astype(np.float32)})
+    assert [list(row.values()) for row in z] == y.reshape(2, 4).tolist()

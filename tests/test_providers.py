@@ -83,7 +83,10 @@ def machine(monkeypatch):
         names = [each[0] if isinstance(each, tuple) else each for each in wanted or ()]
         self.started = [*(name for name in names if name in state["starts"]), CPU]
         if isinstance(self, onnxshift.InferenceSession):
-            state["loaded"].append(onnx.load_from_string(source))
+            state["source"] = source
+            state["loaded"].append(
+                onnx.load(source) if isinstance(source, str) else onnx.load_from_string(source)
+            )
             if state["fault"] and our_ops(state["loaded"][-1]):
                 raise onnxruntime.capi.onnxruntime_pybind11_state.Fail(state["fault"])
         create(self, source, options, [CPU], **keywords)
@@ -129,3 +132,11 @@ def test_the_cpu_through_the_options_gets_our_kernels(way, tmp_path):
     profile = Path(session.end_profiling())
     assert list(tmp_path.iterdir()) == [profile]
     assert "MaxBlurPool" in {event["args"].get("op_name") for event in json.loads(profile.read_text())}
+
+
+def test_a_provider_that_names_its_cache_after_the_file_sees_that_name(machine, tmp_path):
+    machine["starts"] = [TENSORRT]
+    onnx.save(NETWORK, tmp_path / "first.onnx")
+    assert_same(onnxshift.InferenceSession(tmp_path / "first.onnx", providers=[TENSORRT]))
+    assert Path(machine["source"]).name == "first.onnx"
+    assert not Path(machine["source"]).exists()

@@ -111,12 +111,17 @@ def _ask_onnx(
         schema = onnx.defs.get_schema(op_type, version, domain)
         imports = [onnx.helper.make_opsetid(domain, version)]
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
-    described: list[Described] = []
-    for proto in (found.get(name, onnx.TypeProto()) for name in node.output):
+    return [_described(found.get(name, onnx.TypeProto())) for name in node.output]
+
+
+def _described(proto: onnx.TypeProto) -> Described:
+    try:
+        kind = ir.serde.deserialize_type_proto_for_type(proto)
         shape = ir.serde.deserialize_type_proto_for_shape(proto)
-        sizes = [None if isinstance(size, int) and not 0 <= size < _HUGE else size for size in shape or ()]
-        described.append((ir.serde.deserialize_type_proto_for_type(proto), shape and ir.Shape(sizes)))
-    return described
+    except ir.serde.SerdeError:  # The IR has no maps.
+        return None, None
+    sizes = [None if isinstance(size, int) and not 0 <= size < _HUGE else size for size in shape or ()]
+    return kind, shape and ir.Shape(sizes)
 
 
 def _windowed(node: ir.Node, x: ir.Value) -> list[Described]:

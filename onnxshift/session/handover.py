@@ -10,24 +10,29 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxshift.graph.atomic import unwinding_on_signals
 from onnxshift.graph.read import weight_bytes
 from onnxshift.graph.save import runnable, stream
+from onnxshift.graph.temporary import temporary_folder
 
 LARGE_BYTES = 16 << 20
 # One protobuf message holds under 2 GiB. Past this, the weights go over as external data.
 MAX_MESSAGE_BYTES = (2 << 30) - (128 << 20)
 
 
-def hand_over(model: ir.Model, files: contextlib.ExitStack, data_folder: Path | None = None) -> str | bytes:
+def hand_over(
+    model: ir.Model, files: contextlib.ExitStack, data_folder: Path | None = None, name: str | None = None
+) -> str | bytes:
     """Returns what a session takes. A path holds until `files` closes.
 
-    With `data_folder`, external data is not copied, and the session's options must name that folder.
+    With `data_folder`, external data is not copied, and the session's options must name that folder. With
+    `name`, the model goes over as a file of that name, whatever its size.
     """
     if weight_bytes(model) > MAX_MESSAGE_BYTES:
         return files.enter_context(runnable(model))
-    if weight_bytes(model) > LARGE_BYTES:
+    if name or weight_bytes(model) > LARGE_BYTES:
         with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:  # No room, or no folder.
-            path = attempt.enter_context(scratch_file())
+            path = attempt.enter_context(scratch_file(name))
             with Path(path).open("wb") as file:
                 stream(model, file, data_folder)
                 file.seek(0)  # On macOS, every opening of a descriptor's path shares its position.
@@ -38,11 +43,11 @@ def hand_over(model: ir.Model, files: contextlib.ExitStack, data_folder: Path | 
 
 
 @contextlib.contextmanager
-def scratch_file() -> Iterator[str]:
-    """Yields the path of an empty file. Except on Windows it has no name, so even a kill leaves nothing."""
-    if sys.platform == "win32":  # The runtime cannot open a file that is deleted on closing.
-        with tempfile.TemporaryDirectory(prefix="onnxshift-") as folder:
-            yield str(Path(folder, "model.onnx"))
+def scratch_file(name: str | None = None) -> Iterator[str]:
+    """Yields the path for a new file. Where it can do without a name, even a kill leaves nothing."""
+    if name or sys.platform == "win32":  # There the runtime cannot open a file that is deleted on closing.
+        with unwinding_on_signals(), temporary_folder() as folder:
+            yield str(folder / (name or "model.onnx"))
     else:
         with tempfile.TemporaryFile() as file:
             yield f"/dev/fd/{file.fileno()}"

@@ -90,10 +90,14 @@ class InferenceSession(StockSession):
         request = self.__request
         notes: list[str] = []
         wanted = requested(providers, provider_options) if providers else request.providers_in_options()
+        tuning_failure = None
         while True:
-            target = target_of(wanted, trusts_cuda=not notes)
+            target, prepared = target_of(wanted, trusts_cuda=not notes), None
             try:
-                with stages.prepared(request, target) as prepared, _explaining(prepared.report):
+                with (
+                    stages.prepared(request, target, tuning_failure) as prepared,
+                    _explaining(prepared.report),
+                ):
                     self.__load(prepared.source, providers, provider_options)
             except stages.Unusable as refusal:
                 return self.__open_original(refusal, OnnxShiftError(refusal), providers, provider_options)
@@ -103,6 +107,9 @@ class InferenceSession(StockSession):
                 if _SELF_CHECK in str(error) and not notes:
                     notes.append(f"Standard ops run on the GPU in place of onnxshift's kernels: {error}")
                     warnings.warn(notes[0], RuntimeWarning, stacklevel=4)
+                    continue
+                if prepared and prepared.report.tuned:
+                    tuning_failure = f"the runtime refused the tuned model: {error}"
                     continue
                 report = self.__open_original(error, error, providers, provider_options)
                 warnings.warn(report.notes[0], RuntimeWarning, stacklevel=4)

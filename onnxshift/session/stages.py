@@ -54,11 +54,11 @@ class Prepared:
 
 
 @contextlib.contextmanager
-def prepared(request: Request, target: Target) -> Iterator[Prepared]:
+def prepared(request: Request, target: Target, tuning_failure: str | None = None) -> Iterator[Prepared]:
     """Yields what to create the session from, and registers the library if that is needed."""
     with contextlib.ExitStack() as files:
         try:
-            result = _prepare(request, target, files)
+            result = _prepare(request, target, files, tuning_failure)
         except tuning.Failure as failure:  # It used up the graph, and other blurs pay without it.
             result = _prepare(request, target, files, str(failure))
         yield result
@@ -67,7 +67,7 @@ def prepared(request: Request, target: Target) -> Iterator[Prepared]:
 
 
 def _prepare(
-    request: Request, target: Target, files: contextlib.ExitStack, tuning_failure: str | None = None
+    request: Request, target: Target, files: contextlib.ExitStack, tuning_failure: str | None
 ) -> Prepared:
     model = _load(request)
     plan = _plan(request, target, model, tuning_failure)
@@ -95,8 +95,10 @@ def _prepare(
         register(request.options)
     if not request.saves:
         _declare_outputs(model, declared)
+    # TensorRT, CoreML and others name their caches after the model's file. Nameless, two models could meet.
+    name = Path(request.source).name if isinstance(request.source, str) and not target.on_cpu else None
     try:
-        source = handover.hand_over(model, files)
+        source = handover.hand_over(model, files, name=name)
     except OnnxShiftError as refusal:  # Over 2 GB, there has to be room for a file.
         raise Unusable(refusal) from None
     handover.discard(model, source)
