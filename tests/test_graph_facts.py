@@ -22,8 +22,9 @@ from tests.test_exports import EXPORTS, INDEX
 ONE = [0, 0, 1, 1] * 2
 OPERANDS = {
     "a": noise(3, 1, 4) * 3, "b": noise(2, 4), "i": [7, -7, 9, -8], "j": [2, 2, -4, -3], "low": -0.5,
-    "high": 0.7, "step": 0.1, "zero": [0], "two": [2], "back": [-1], "far": [-99], "big": [99],
+    "high": 0.7, "step": 0.13, "zero": [0], "two": [2], "back": [-1], "far": [-99], "big": [99],
     "flags": [True, False] * 2, "size": [2, 3, 1, 1], "keep": [0, -1], "parts": [1, 3], "times": [2, 1, 2],
+    "none": np.zeros(0, np.int64),
 }  # fmt: skip
 UNARY = ["Abs", "Ceil", "Floor", "Identity", "Neg", "Reciprocal", "Sqrt", "Transpose", "Squeeze"]
 BINARY = ["Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Mod<fmod=1>"]
@@ -35,7 +36,7 @@ CHAINS = [
     "ConstantOfShape(size)", "ConstantOfShape<value=int64[1] {4}>(two)", "Expand(b, size)",
     "Flatten<axis=-1>(a)", "Flatten<axis=0>(a)", "Gather<axis=2>(a, j)", "Range(low, high, step)",
     "Range(high, low, step)", "ReduceProd(i)", "ReduceSum<keepdims=0>(a, back)", "Tile(a, times)",
-    "ReduceSum<noop_with_empty_axes=1>(a)", "Reshape(a, keep)", "Slice(a, back, far, two, back)",
+    "ReduceSum<noop_with_empty_axes=1>(a, none)", "Reshape(a, keep)", "Slice(a, back, far, two, back)",
     "Slice(a, far, far, two, back)", "Slice(a, far, big, back, two)", "Slice(i, two, big)",
     "Transpose<perm=[1, 2, 0]>(a)", "Unsqueeze(a, keep)", "Split<axis=2>(a, parts)",
     "Split<num_outputs=2>(a)", "ScatterElements(i, parts, keep)",
@@ -48,6 +49,13 @@ def test_a_constant_is_what_the_runtime_computes(call):
     model.graph.output[0].ClearField("type")
     (expected,) = stock(model).run(None, {"x": np.zeros((2, 4, 9, 8), np.float32)})
     np.testing.assert_allclose(constant(load_model(model).graph.outputs[0]), expected, rtol=1e-6, strict=True)
+
+
+def test_a_range_whose_length_rounding_decides_is_unknown():
+    model = load_model(build("r = Range(low, high, step) y = Abs(r)", low=-0.5, high=0.7, step=0.1))
+    opset.infer_shapes(model)
+    assert constant(model.graph[0].outputs[0]) is None
+    assert static_shape(model.graph[0].outputs[0]) == (None,)
 
 
 def test_every_evaluated_op_is_tried():
@@ -254,9 +262,15 @@ def test_a_clip_whose_bounds_come_through_cast_like():
 
 def test_weights_standardized_by_a_batch_norm_in_training_mode():
     """NFNet, at an opset that says so by the number of outputs."""
-    body = """n, m, v, a, b = BatchNormalization(rows, gain, zeros, zeros, ones) k = Reshape(n, size)
+    body = """n, m, v, a, b = BatchNormalization(rows, gain, shift, zeros, ones) k = Reshape(n, size)
         c = Conv(x, k) t = Pad<mode="reflect">(c, p) y = Conv<group=4>(t, w)"""
-    weights = {"rows": noise(1, 4, 36), "gain": noise(4), "zeros": np.zeros(4), "ones": np.ones(4)}
+    weights = {
+        "rows": noise(1, 4, 36),
+        "gain": noise(4),
+        "shift": -noise(4),
+        "zeros": np.zeros(4),
+        "ones": np.ones(4),
+    }
     assert (
         "BlurPool"
         in check(build(body, opset=13, size=[4, 4, 3, 3], p=ONE, w=binomial(4, 3, 3), **weights))[0]

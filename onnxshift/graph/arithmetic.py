@@ -42,6 +42,15 @@ def settled(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int64) if is_whole else array
 
 
+def range_length(start: Any, limit: Any, step: Any) -> int | None:
+    """None where it depends on the precision of the division, which differs between runtimes."""
+    with np.errstate(all="ignore"):
+        span = limit - start
+        ratios = [(np.float64(limit) - start) / step, np.float64(span) / step, span / step]
+        counts = {max(np.ceil(ratio).item(), 0) for ratio in ratios}
+    return int(count) if len(counts) == 1 and math.isfinite(count := counts.pop()) else None
+
+
 def _checked(shape: Any) -> tuple[int, ...]:
     """Results are sized before any memory is taken for them."""
     sizes = tuple(map(int, shape))
@@ -102,7 +111,9 @@ def _gather(node: ir.Node, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def _range(_: ir.Node, start: np.ndarray, limit: np.ndarray, step: np.ndarray) -> np.ndarray:
-    (count,) = _checked([max(math.ceil((limit.item() - start.item()) / step.item()), 0)])
+    if (length := range_length(start, limit, step)) is None:
+        raise ValueError("its length depends on the rounding")
+    (count,) = _checked([length])
     steps = np.full(count, step.item(), start.dtype)
     steps[:1] = start.item()
     return steps.cumsum(dtype=start.dtype)  # The runtime adds up its steps too, with their rounding.

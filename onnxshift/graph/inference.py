@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
-from onnxshift.graph.arithmetic import is_partial
+from onnxshift.graph.arithmetic import is_partial, range_length
 from onnxshift.graph.constants import held_tensor
 from onnxshift.graph.read import attribute, input_at, static_dim
 from onnxshift.graph.window import read_window
@@ -69,6 +69,8 @@ def ask_onnx(
 
 def _undisputed(node: ir.Node, data: Sequence[np.ndarray | None], shape: ir.Shape) -> ir.Shape:
     """Drops each size on which onnx and the runtime disagree: they make 6 and 7 of 10 pixels at scale 0.7."""
+    if node.op_type == "Range" and all(x is not None and x.size == 1 and x.dtype.kind == "f" for x in data):
+        return ir.Shape([range_length(*data)])
     factors: Any = None
     axes: Any = range(len(shape))
     if node.op_type in ("Resize", "Upsample"):
