@@ -23,7 +23,9 @@ def test_every_mode_gives_its_own_pixels(tmp_path):
     np.testing.assert_allclose(read(path, colour), RGB, atol=1e-3)
     np.testing.assert_allclose(read(path, Image.fromarray(GREY[..., 0])), GREY.repeat(3, 2), atol=1e-3)
     np.testing.assert_allclose(read(path, Image.fromarray(GREY[..., 0] > 99)), (GREY > 99).repeat(3, 2) * 255)
-    np.testing.assert_allclose(read(path, colour.quantize(256)), RGB, atol=1e-3)
+    palette = colour.quantize(256)
+    entries = np.reshape(palette.getpalette(), (-1, 3))
+    np.testing.assert_allclose(read(path, palette), entries[np.asarray(palette)], atol=1e-3)
     deep = GREY[..., 0].astype(np.uint16) * 256 + 77
     np.testing.assert_allclose(read(path, Image.fromarray(deep))[..., 1], deep / 257, atol=1e-3)
     flat = Image.new("RGB", (10, 6), (200, 40, 90)).convert("CMYK")
@@ -67,6 +69,7 @@ def test_a_large_jpeg_is_decoded_small_and_keeps_its_coordinates(tmp_path, monke
     Image.fromarray(ramps).save(path := tmp_path / "phone.jpg", exif=exif, quality=95)
     (small, box), (full, _) = (Picture(path, side).cover(16, 16) for side in (16, 1003))
     assert box == (0, 201, 601, 802)
+    assert Image.MAX_IMAGE_PIXELS == 99_999
     np.testing.assert_allclose(small, full, atol=0.02)
     monkeypatch.setattr(_images, "_MAX_PIXELS", 99_999)
     with pytest.raises(OnnxShiftError, match="1003x601 pixels, and the limit"):

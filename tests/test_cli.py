@@ -253,7 +253,7 @@ def test_a_termination_leaves_no_trace(tmp_path):
     script = f"""
 import os, signal
 from onnxshift.cli import _writing, main
-_writing.check_against = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+_writing.check_against = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
 main(["optimize", {str(BLUR)!r}, "-o", {str(tmp_path / "out.onnx")!r}])
 """
     result = python("-c", script)

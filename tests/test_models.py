@@ -49,7 +49,7 @@ def test_both_forms_agree(name, dynamic):
 
 
 def test_every_builder_is_tried():
-    assert {*SMALL, "example_inputs", "gather_form"} == set(models.__all__)
+    assert {*SMALL, "example_inputs", "gather_form", "Feature", "Net"} == set(models.__all__)
 
 
 @pytest.mark.parametrize("border", ["reflect", "edge", "wrap"])

@@ -132,7 +132,7 @@ def test_blocks_join_up():
     x, w = rng.normal(size=(2, 40, 70, 90)), rng.normal(size=(6, 40, 3, 3))
     plain = np.einsum("nchwt,mct->nmhw", windows(x, (3, 3)), w.reshape(6, 40, 9))
     np.testing.assert_allclose(reference.deform_conv(x, w, np.zeros((2, 18, 68, 88))), plain, atol=1e-11)
-    scale, spec = rng.normal(size=40), reference.BlurPool.create({"kernel_shape": [4, 3]})
+    scale, spec = rng.normal(size=40), SPECS["BlurPool"].create({"kernel_shape": [4, 3]})
     y = reference.blur_pool(x, scale, kernel_shape=[4, 3])
     np.testing.assert_allclose(y, padded_blur(x, spec) * scale[:, None, None], atol=1e-13)
 

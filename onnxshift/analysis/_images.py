@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _SUFFIXES = (
     ".avif", ".heic", ".heif",
 )  # fmt: skip
 _MAX_PIXELS = 1 << 28
+_OPENING = threading.Lock()  # Two threads could otherwise leave Pillow without its limit.
 MAX_SIDE = 8192
 # The mean and deviation of pixels from 0 to 1.
 NORMALIZATIONS: dict[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -184,15 +186,22 @@ class Picture:
 
 def _decode(path: Path, side: int) -> tuple["Image", tuple[int, int]]:
     """Returns the upright image, and the width and height that it has in full."""
-    from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
+    from PIL import ExifTags, Image, ImageOps
 
     if path.exists() and not path.is_file():
         raise OSError("it is a folder" if path.is_dir() else "it is not a regular file")
     with path.open("rb") as file:
         is_jpeg = file.read(3) == b"\xff\xd8\xff"
         file.seek(0)
-        # `Image.open` refuses a phone's 200 megapixels, which take little memory at a smaller scale.
-        image = JpegImagePlugin.JpegImageFile(file) if is_jpeg else Image.open(file, formats=_FORMATS)
+        # Pillow refuses a phone's 200 megapixels, which take little memory at a smaller scale. So while it
+        # reads a JPEG's header, our limit below stands in for its own.
+        with _OPENING:
+            limit = Image.MAX_IMAGE_PIXELS
+            try:
+                Image.MAX_IMAGE_PIXELS = None if is_jpeg else limit
+                image = Image.open(file, formats=_FORMATS)
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
         width, height = image.size
         if width * height > _MAX_PIXELS:
             raise OSError(f"it has {width}x{height} pixels, and the limit is {_MAX_PIXELS:,} in all")

@@ -76,7 +76,9 @@ def judge(
     for route, start in our_routes(case, turn, verdict.tally).items():
         if only in (None, route) and (finding := compare(route, outcome := _run(start, case), departures)):
             is_the_runtimes = _is_transposed_pad(case, outcome) or (
-                has_stock and _fails_alike(outcome, optimized_stock(), expected(True))
+                _fails_alike(outcome, optimized_stock(), expected(True))
+                if has_stock
+                else _gathers_at_nan(case, outcome)
             )
             (verdict.excused if is_the_runtimes else verdict.findings).append(finding)
     return verdict
@@ -115,6 +117,12 @@ def _is_transposed_pad(case: Case, outcome: Outcome) -> bool:
     """The runtime fails where it moves a Transpose past a Pad with `axes`. Any edit can make it do that."""
     has_axes = any(node.op_type == "Pad" and len(node.input) == 4 for node in case.nodes())
     return has_axes and isinstance(outcome, Exception) and bool(_PERMUTED_PADS.search(str(outcome)))
+
+
+def _gathers_at_nan(case: Case, outcome: Outcome) -> bool:
+    """A declined layer's own GatherElements refuses a NaN offset. So would stock, with the other ops."""
+    has_nan = any(not np.isfinite(x).all() for feed in case.feeds for x in feed.values())
+    return has_nan and isinstance(outcome, Exception) and "GatherElements op: Out of range" in str(outcome)
 
 
 def _compare(

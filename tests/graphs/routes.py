@@ -40,18 +40,24 @@ def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
         return started
 
     deform_conv = HAS_DEFORM_CONV and turn % 2 == 1
-    # No Slice can stand for a Pad whose axes are fed, and `lower` says so.
-    fed = {value.name for value in case.model.graph.input}
-    slice_pads = turn % 4 > 1 and not any(n.op_type == "Pad" and fed & {*n.input[3:]} for n in case.nodes())
+
+    def lowered() -> onnxruntime.InferenceSession:
+        try:
+            result = onnxshift.lower(model, deform_conv, slice_pads=turn % 4 > 1)
+        except onnxshift.OnnxShiftError as refusal:
+            if "its axes are not known" not in str(refusal):
+                raise
+            tally["Pads whose axes only a run tells, which cannot be sliced"] += 1
+            result = onnxshift.lower(model, deform_conv)
+        return stock(result.SerializeToString())
+
     routes = {
         "session": session,
         "optimize, with the library": lambda: _start(
             onnxruntime.InferenceSession, optimized(), onnxshift.register(_options())
         ),
         "optimize, without the library": lambda: stock(optimized()),
-        "lower" if deform_conv else "lower, without DeformConv": lambda: stock(
-            onnxshift.lower(model, deform_conv, slice_pads=slice_pads).SerializeToString()
-        ),
+        "lower" if deform_conv else "lower, without DeformConv": lowered,
     }
     # Where the original needs the runtime's DeformConv, the function body may too.
     needs_built_in = opset_of(case.model) >= 19 and any(node.op_type == "DeformConv" for node in case.nodes())

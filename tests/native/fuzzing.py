@@ -20,6 +20,8 @@ def fuzz(program: Path, folder: Path, runs: int) -> None:
     """A failing input is saved in `folder`. Give it to the program to run it again."""
     runs = int(os.environ.get("ONNXSHIFT_FUZZ_RUNS", runs))
     options = {"runs": runs, "seed": 1, "max_len": 200, "len_control": 0, "entropic": 0, "timeout": 120}
+    # The peak that libFuzzer reads starts from that of the test process, so only allocations are limited.
+    options |= {"rss_limit_mb": 0, "malloc_limit_mb": 2048}
     output = run(
         program, "-verbosity=0", *(f"-{name}={value}" for name, value in options.items()), cwd=folder
     )
