@@ -212,3 +212,9 @@ def test_a_size_on_which_onnx_and_the_runtime_disagree_decides_nothing(step):
     feeds = {"x": np.float32(noise(1, 4, 10, 10))}
     got, expected = (stock(each).run(None, feeds)[0] for each in (onnxshift.lower(model), model))
     np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_node_of_ours_that_only_a_shape_reads_needs_no_library():
+    model = build("b = ai.onnxshift.BlurPool<kernel_shape=[3, 3]>(x) s = Shape(b) y = ConstantOfShape(s)")
+    (y,) = stock(onnxshift.optimize(model)).run(None, {"x": noise(2, 4, 9, 8).astype(np.float32)})
+    assert y.shape == (2, 4, 5, 4)

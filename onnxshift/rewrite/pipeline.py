@@ -41,7 +41,8 @@ def optimize(model: ModelSource) -> onnx.ModelProto:
     if not (report.fused or opset.has_our_nodes(optimized) or lost_layers(optimized)):
         # A trip through the IR adds value_info, so the caller's own message is handed back where it is whole.
         original = Parsed(model).take()
-        if not any(map(protos.is_external, protos.all_tensors(original))):
+        had_ours = any(node.domain == opset.DOMAIN for node in protos.all_nodes(original))
+        if not had_ours and not any(map(protos.is_external, protos.all_tensors(original))):
             return original
     return to_proto(optimized)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onnxshift.rewrite import optimize_with_report
 from tests.graphs import dialects, routes
 from tests.graphs.bounds import Bounded
 from tests.graphs.case import Case, meaning, opset_of
@@ -78,7 +79,7 @@ def judge(
             is_the_runtimes = _is_transposed_pad(case, outcome) or (
                 _fails_alike(outcome, optimized_stock(), expected(True))
                 if has_stock
-                else _gathers_at_nan(case, outcome)
+                else _samples_at_nan(case, outcome)
             )
             (verdict.excused if is_the_runtimes else verdict.findings).append(finding)
     return verdict
@@ -119,10 +120,13 @@ def _is_transposed_pad(case: Case, outcome: Outcome) -> bool:
     return has_axes and isinstance(outcome, Exception) and bool(_PERMUTED_PADS.search(str(outcome)))
 
 
-def _gathers_at_nan(case: Case, outcome: Outcome) -> bool:
-    """A declined layer's own GatherElements refuses a NaN offset. So would stock, with the other ops."""
-    has_nan = any(not np.isfinite(x).all() for feed in case.feeds for x in feed.values())
-    return has_nan and isinstance(outcome, Exception) and "GatherElements op: Out of range" in str(outcome)
+def _samples_at_nan(case: Case, outcome: Outcome) -> bool:
+    """A declined layer's own nodes refuse a NaN offset or sample elsewhere. Only stock could judge that."""
+    if not _has_gather_form(case) or all(np.isfinite(x).all() for feed in case.feeds for x in feed.values()):
+        return False
+    if isinstance(outcome, Exception):
+        return "GatherElements op: Out of range" in str(outcome)
+    return any(refusal.op_type == "GridSample" for refusal in optimize_with_report(case.model)[1].declined)
 
 
 def _compare(
