@@ -57,10 +57,6 @@ class Case:
         """Whether the CUDA provider's `use_tf32` can change the result."""
         return self.op_type in ("DeformConv", "ConvBlurPool") and self.x.dtype == np.float32
 
-    @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(array).all() for array in self._named().values())
-
     def output_shape(self) -> tuple[int, ...]:
         return self.spec.output_shape(*(None if array is None else array.shape for array in self.inputs))
 
