@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from onnxshift import OnnxShiftError
-from onnxshift.analysis import Preprocessing, _images
-from onnxshift.analysis._images import Images, Picture
+from onnxshift.samples import Preprocessing
+from onnxshift.samples.images import Images, Picture
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -71,7 +71,7 @@ def test_a_large_jpeg_is_decoded_small_and_keeps_its_coordinates(tmp_path, monke
     assert box == (0, 201, 601, 802)
     assert Image.MAX_IMAGE_PIXELS == 99_999
     np.testing.assert_allclose(small, full, atol=0.02)
-    monkeypatch.setattr(_images, "_MAX_PIXELS", 99_999)
+    monkeypatch.setattr("onnxshift.samples.images._MAX_PIXELS", 99_999)
     with pytest.raises(OnnxShiftError, match="1003x601 pixels, and the limit"):
         Picture(path)
 

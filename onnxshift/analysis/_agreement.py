@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxshift.analysis._geometry import trace_grids
-from onnxshift.analysis._images import Images, ImageSource, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe
 from onnxshift.analysis._outputs import Scores, find_output
 from onnxshift.analysis._shift import Progress
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.load import ModelSource
+from onnxshift.samples.images import Images, ImageSource, Picture, Preprocessing
 
 
 class NoTopClass(OnnxShiftError):

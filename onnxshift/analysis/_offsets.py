@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.analysis._geometry import Grid, Shapes, trace_grids
-from onnxshift.analysis._images import Box, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe, ancestors
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.load import ModelSource
 from onnxshift.graph.read import attribute, input_at, is_op, label
+from onnxshift.samples.images import Box, Picture, Preprocessing
 from onnxshift.spec import DOMAIN, DeformConv
 
 _DEFAULT_DEPTH = 3  # As in the paper's figures: 9 ** 3 points.

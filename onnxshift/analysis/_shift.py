@@ -9,13 +9,13 @@ from typing import Literal
 import numpy as np
 
 from onnxshift.analysis._geometry import SPATIAL_OPS, Grid, trace_grids
-from onnxshift.analysis._images import Images, ImageSource, Picture, Preprocessing
 from onnxshift.analysis._network import Network, Probe
 from onnxshift.analysis._outputs import Map, Scores, find_output
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.load import ModelSource
 from onnxshift.graph.read import label
 from onnxshift.measure.error import relative_error
+from onnxshift.samples.images import Images, ImageSource, Picture, Preprocessing
 
 Progress = Callable[[int, int], None]  # Called with the steps done, and the steps in all.
 Direction = Literal["diagonal", "horizontal", "vertical"]

@@ -12,8 +12,8 @@ import typer
 from onnxshift.errors import OnnxShiftError
 
 if TYPE_CHECKING:
-    from onnxshift.analysis import Preprocessing
     from onnxshift.measure.inputs import Sizes
+    from onnxshift.samples import Preprocessing
 
 _Number = TypeVar("_Number", int, float)
 
@@ -43,6 +43,18 @@ Plot = Annotated[
         help="The .png, .svg or .pdf to draw in. Default: a new .png here, or none with --json.",
     ),
 ]
+Data = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--data",
+        metavar="PATH",
+        help="Real inputs: an image, an .npz or .npy file, or a folder of them. Repeat for more.",
+    ),
+]
+MaxSamples = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Use at most this many samples of --data, evenly spread.")
+]
+MAX_SAMPLES = 100
 NoPlot = Annotated[bool, typer.Option("--no-plot", help="Draw nothing.")]
 
 
@@ -104,7 +116,7 @@ def _preprocessing(
         str | None, typer.Option(metavar="H,W", help="The size of a dynamic input. Default: 224.")
     ] = None,
 ) -> "Preprocessing":
-    from onnxshift.analysis import Preprocessing
+    from onnxshift.samples import Preprocessing
 
     sides = None if size is None else numbers("--size", size, int, (1, 2))
     return Preprocessing(

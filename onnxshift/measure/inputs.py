@@ -13,8 +13,10 @@ import onnx_ir as ir
 from onnxshift.errors import Declined, OnnxShiftError
 from onnxshift.graph.read import attribute, is_op, static_dim
 from onnxshift.graph.window import read_window
+from onnxshift.samples import Feeds
+from onnxshift.samples.fit import dim_names
+from onnxshift.samples.image_input import fed_inputs
 
-Feeds = dict[str, Any]
 _BOXES = 16
 _MAX_ELEMENTS = 1 << 32
 _FORMULA = re.compile(r"[-+*/(]")
@@ -32,7 +34,7 @@ class Sizes:
 
     def checked(self, model: ir.Model) -> "Sizes":
         """Returns the same sizes with every input named, if they fit the model."""
-        inputs = {str(value.name): value for value in _inputs(model)}
+        inputs = {str(value.name): value for value in fed_inputs(model)}
         only = next(iter(inputs)) if len(inputs) == 1 else ""
         shapes = {name or only: shape for name, shape in self.shapes.items()}
         for name, shape in shapes.items():
@@ -48,7 +50,7 @@ class Sizes:
                 raise OnnxShiftError(
                     f"the input {name!r} has shape {declared}, so it cannot be {list(shape)}"
                 )
-        known = sorted({name for value in inputs.values() for name in _dim_names(value) if name})
+        known = sorted({name for value in inputs.values() for name in dim_names(value) if name})
         for name in self.dims.keys() - known:
             raise OnnxShiftError(f"the model has no dynamic dimension {name!r}: it has {known or 'none'}")
         return Sizes(shapes, self.dims)
@@ -56,13 +58,13 @@ class Sizes:
 
 def random_inputs(model: ir.Model, sizes: Sizes, batch: int, side: int, skew: int = 0) -> Feeds:
     """A dynamic axis that `sizes` leaves open is `batch` if it is first, else `side + skew * axis`."""
-    inputs, dims, rng = _inputs(model), dict(sizes.dims), np.random.default_rng(0)
+    inputs, dims, rng = fed_inputs(model), dict(sizes.dims), np.random.default_rng(0)
     for value in inputs:
-        chosen = zip(_dim_names(value), sizes.shapes.get(str(value.name), ()), strict=False)
+        chosen = zip(dim_names(value), sizes.shapes.get(str(value.name), ()), strict=False)
         dims |= {name: size for name, size in chosen if name}
     shapes: dict[ir.Value, tuple[int, ...]] = {}
     for value in inputs:
-        names = _dim_names(value) if value.shape is not None else [None] * _likely_rank(value)
+        names = dim_names(value) if value.shape is not None else [None] * _likely_rank(value)
         shape = []
         for axis, name in enumerate(names):
             guess = (
@@ -86,16 +88,6 @@ def random_inputs(model: ir.Model, sizes: Sizes, batch: int, side: int, skew: in
 
 def describe(feeds: Feeds) -> str:
     return ", ".join(f"{name} {list(np.shape(array))}" for name, array in feeds.items()) or "no input"
-
-
-def _inputs(model: ir.Model) -> list[ir.Value]:
-    return [value for value in model.graph.inputs if not value.is_initializer()]
-
-
-def _dim_names(value: ir.Value) -> list[str | None]:
-    """Some exporters call every unknown dimension `?`, which ties no two together."""
-    names = (None if isinstance(dim, int) else dim.value for dim in value.shape or ())
-    return [None if name in ("?", "None", "-1") else name for name in names]
 
 
 def _solve(name: str, dims: Mapping[str, int]) -> int | None:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 ImageSource = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+_Item = TypeVar("_Item")
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 # The last ones cannot be read, and are listed so that a folder's photographs are not passed over in silence.
@@ -108,6 +109,10 @@ class Images:
     def __len__(self) -> int:
         return len(self._paths)
 
+    def thin(self, count: int) -> None:
+        """Keeps at most `count`, evenly spread, as a sorted folder often holds one class after another."""
+        self._paths = evenly_spread(self._paths, count)
+
     def read(self, side: int = MAX_SIDE) -> Iterator["Picture"]:
         failures = 0
         for path in self._paths:
@@ -122,15 +127,24 @@ class Images:
                 yield picture
 
 
-def _find(folder: Path) -> list[Path]:
-    found = [
+def evenly_spread(items: Sequence[_Item], count: int) -> list[_Item]:
+    count = min(count, len(items))
+    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+
+
+def files_in(folder: Path, suffixes: Sequence[str] = _SUFFIXES) -> list[Path]:
+    """The images, or other files, in a folder and below it. Hidden ones are left out."""
+    return [
         path
         for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in _SUFFIXES
+        if path.suffix.lower() in suffixes
         and not path.is_dir()
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
-    if not found:
+
+
+def _find(folder: Path) -> list[Path]:
+    if not (found := files_in(folder)):
         raise OnnxShiftError(f"the folder {folder} holds no JPEG, PNG, BMP, GIF, TIFF or WebP image")
     return found
 
