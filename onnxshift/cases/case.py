@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 DTYPES = ("float32", "float16", "float64")
 _TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "float64": 1e-12}
 TF32_TOLERANCE = _TOLERANCES["float16"]  # The two have the same precision.
-_WEIGHTS = ("W", "B", "scale", "bias")
+_WEIGHTS = ("W", "B", "scale", "bias", "level_shapes", "level_starts")
 
 ACTIVATIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -90,11 +90,12 @@ class Case:
         from onnxshift import opset
 
         named, feeds = self._named(), self.feeds()
-        absent = "absent" if portable else ""
-        names = [name if name in named else absent for name in SPECS[self.op_type].input_names()]
-        constants = {
-            name: named.get(name, np.empty(0, self.x.dtype)) for name in names if name and name not in feeds
-        }
+        names, constants = [], {name: array for name, array in named.items() if name not in feeds}
+        for each in SPECS[self.op_type].INPUTS:
+            dtype = self.x.dtype if each.type == "T" else np.dtype(each.type)
+            names.append(each.name if each.name in named else f"absent_{dtype}" * portable)
+            if names[-1] and each.name not in named:
+                constants[names[-1]] = np.empty(0, dtype)
         if portable:
             node = opset.make_node(self.op_type, names, ["Y"], **dataclasses.asdict(self.spec))
         else:
@@ -102,17 +103,15 @@ class Case:
                 names.pop()
             node = onnx.helper.make_node(self.op_type, names, ["Y"], domain=opset.DOMAIN, **self.attributes)
 
-        def declare(name: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
+        def declare(name: str, shape: tuple[int, ...], dtype: np.dtype) -> onnx.ValueInfoProto:
             dims = [f"{name}_{axis}" if dynamic else size for axis, size in enumerate(shape)]
-            return onnx.helper.make_tensor_value_info(
-                name, onnx.helper.np_dtype_to_tensor_dtype(self.x.dtype), dims
-            )
+            return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), dims)
 
         graph = onnx.helper.make_graph(
             [node],
             self.name,
-            [declare(name, array.shape) for name, array in feeds.items()],
-            [declare("Y", self.output_shape())],
+            [declare(name, array.shape, array.dtype) for name, array in feeds.items()],
+            [declare("Y", self.output_shape(), self.x.dtype)],
             [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()],
         )
         imports = [onnx.helper.make_opsetid("", 19), onnx.helper.make_opsetid(opset.DOMAIN, opset.VERSION)]

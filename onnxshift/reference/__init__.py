@@ -12,6 +12,8 @@ import numpy as np
 
 from onnxshift.reference._blur_pool import blur_pool, max_blur_pool
 from onnxshift.reference._conv_blur_pool import conv_blur_pool
+from onnxshift.reference._deform_attention import attention_points as attention_points
+from onnxshift.reference._deform_attention import deform_attention
 from onnxshift.reference._deform_conv import deform_conv
 from onnxshift.reference._roi_pool import deform_ps_roi_pool, deform_roi_pool
 
@@ -23,6 +25,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "MaxBlurPool": max_blur_pool,
     "DeformConv": deform_conv,
     "ConvBlurPool": conv_blur_pool,
+    "DeformAttention": deform_attention,
     "DeformRoIPool": deform_roi_pool,
     "DeformPSRoIPool": deform_ps_roi_pool,
 }

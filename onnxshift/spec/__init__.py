@@ -3,6 +3,7 @@
 from onnxshift.errors import OnnxShiftError
 from onnxshift.spec.blur_pool import BlurPool, MaxBlurPool
 from onnxshift.spec.conv_blur_pool import ConvBlurPool
+from onnxshift.spec.deform_attention import DeformAttention
 from onnxshift.spec.deform_conv import DeformConv
 from onnxshift.spec.op import Op
 from onnxshift.spec.roi_pool import DeformPSRoIPool, DeformRoIPool
@@ -11,7 +12,15 @@ DOMAIN = "ai.onnxshift"
 VERSION = 1
 SPECS: dict[str, type[Op]] = {
     op.__name__: op
-    for op in (BlurPool, MaxBlurPool, DeformConv, ConvBlurPool, DeformRoIPool, DeformPSRoIPool)
+    for op in (
+        BlurPool,
+        MaxBlurPool,
+        DeformConv,
+        ConvBlurPool,
+        DeformRoIPool,
+        DeformPSRoIPool,
+        DeformAttention,
+    )
 }
 
 

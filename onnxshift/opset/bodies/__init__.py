@@ -11,9 +11,10 @@ from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 from onnxshift.graph.normalize import fix_names
 from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
 from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
+from onnxshift.opset.bodies.deform_attention import DeformAttention
 from onnxshift.opset.bodies.deform_conv import DeformConv, StandardDeformConv
 from onnxshift.opset.bodies.roi_pool import DeformPSRoIPool, DeformRoIPool
-from onnxshift.spec import DOMAIN
+from onnxshift.spec import DOMAIN, SPECS
 
 __all__ = ["BODIES", "StandardDeformConv", "build"]
 
@@ -22,6 +23,7 @@ BODIES: dict[str, onnxscript.OnnxFunction] = {
     "MaxBlurPool": MaxBlurPool,
     "DeformConv": DeformConv,
     "ConvBlurPool": ConvBlurPool,
+    "DeformAttention": DeformAttention,
     "DeformRoIPool": DeformRoIPool,
     "DeformPSRoIPool": DeformPSRoIPool,
 }
@@ -30,7 +32,7 @@ _TYPES = {"INT": ir.DataType.INT64, "FLOAT": ir.DataType.FLOAT, "STRING": ir.Dat
 
 def build(body: onnxscript.OnnxFunction, op_type: str, opset: int, double: bool) -> ir.Function:
     """The function of `op_type` for a model at `opset`. It computes in float32 unless `double`."""
-    function = ir.serde.deserialize_function(_flatten(body))
+    function = ir.serde.deserialize_function(_flatten(body, op_type))
     function.domain, function.name = DOMAIN, op_type
     function.opset_imports.clear()
     function.opset_imports[""] = opset
@@ -42,7 +44,7 @@ def build(body: onnxscript.OnnxFunction, op_type: str, opset: int, double: bool)
 
 
 @functools.cache
-def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
+def _flatten(body: onnxscript.OnnxFunction, op_type: str) -> onnx.FunctionProto:
     """Inlines the helpers."""
     protos = [
         body.to_function_proto(),
@@ -57,20 +59,20 @@ def _flatten(body: onnxscript.OnnxFunction) -> onnx.FunctionProto:
     if always.outputs[0].uses():
         function[0].prepend(always)
     fix_names(function.graph)
-    _settle_casts(function)
+    _settle_casts(function, op_type)
     for index, node in enumerate(function.all_nodes()):
         node.name = f"n{index}"  # ONNX Runtime 1.20 names a fused node after its source, and refuses twins.
         node.metadata_props.clear()
     return ir.serde.serialize_function(function)
 
 
-def _settle_casts(function: ir.Function) -> None:
+def _settle_casts(function: ir.Function, op_type: str) -> None:
     """Settles the CastLike that onnxscript gives each literal: runtimes are slow to, and some warn."""
-    # In a copy with float16 inputs, and inputs for the attributes, other types are the same for any caller.
+    # In a copy with float16 for T, and inputs for the attributes, other types are the same for any caller.
     graph = ir.serde.deserialize_function(ir.serde.serialize_function(function)).graph
     pairs = list(zip(function.all_nodes(), graph.all_nodes(), strict=True))
-    for value in graph.inputs:
-        value.dtype = ir.DataType.FLOAT16
+    for value, each in zip(graph.inputs, SPECS[op_type].INPUTS, strict=True):
+        value.dtype = ir.DataType.FLOAT16 if each.type == "T" else ir.DataType.from_numpy(np.dtype(each.type))
     for index, (_, node) in enumerate(pairs):
         for attribute in [attribute for attribute in node.attributes.values() if attribute.is_ref()]:
             del node.attributes[attribute.name]
