@@ -32,6 +32,7 @@ add_library(onnxshift_problems OBJECT
   core/weight_cache.cc
   blur_pool/problem.cc
   conv/problem.cc
+  deform_attention/problem.cc
   deform_conv/problem.cc
   roi_pool/problem.cc
 )
@@ -48,6 +49,7 @@ set(kernel_sources
   conv/cpu.cc
   conv/direct.cc
   conv/winograd.cc
+  deform_attention/cpu.cc
   deform_conv/cpu.cc
   deform_conv/image.cc
   deform_conv/plan.cc

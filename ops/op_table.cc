@@ -5,6 +5,7 @@
 #ifdef ONNXSHIFT_TARGET_IS_GPU
 #include "blur_pool/gpu.h"
 #include "conv/gpu.h"
+#include "deform_attention/gpu.h"
 #include "deform_conv/gpu.h"
 #include "roi_pool/gpu.h"
 #define CPU_ONLY(...) nullptr, nullptr, false
@@ -12,6 +13,7 @@
 #else
 #include "blur_pool/cpu.h"
 #include "conv/cpu.h"
+#include "deform_attention/cpu.h"
 #include "deform_conv/cpu.h"
 #include "roi_pool/cpu.h"
 #define CPU_ONLY(...) make<__VA_ARGS__>, nullptr, false
@@ -35,6 +37,10 @@ std::vector<Op> ops() {
        infer<DeformAttributes>, CPU_AND_CUDA(DeformKernel), kTunable},
       {kDomain, "ConvBlurPool", floats, {{"X", T}, {"W", T}, {"B", T, kOptional}}, T, 0,
        infer<ConvBlurAttributes>, CPU_AND_CUDA(ConvBlurKernel), kTunable},
+      {kDomain, "DeformAttention", floats,
+       {{"value", T}, {"level_shapes", DType::kInt64}, {"locations", T}, {"weights", T},
+        {"level_starts", DType::kInt64, kOptional}, {"reference", T, kOptional}, {"scale", T, kOptional}}, T, 0,
+       infer<AttentionAttributes>, CPU_AND_CUDA(AttentionKernel)},
       {kDomain, "DeformRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
        infer<RoiAttributes, false>, CPU_AND_CUDA(RoiKernel, false)},
       {kDomain, "DeformPSRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,

@@ -82,6 +82,8 @@ _IN_OPENVINO = (
     "DeformConv-wild-offsets-float32",
     "DeformConv-1d-float32",
     "DeformConv-3d-uneven-float32",
+    "DeformAttention-boxes-float32",
+    "DeformAttention-wild-locations-float32",
     "DeformRoIPool-plain-few-float32",
     "DeformPSRoIPool-on-bounds-few-float32",
 )

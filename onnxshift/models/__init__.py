@@ -9,6 +9,7 @@ Each takes the input's shape first, and these keywords:
 The input is named `input` and the output `output`. `example_inputs` draws inputs that fit.
 """
 
+from onnxshift.models._attention import deformable_attention
 from onnxshift.models._gather_form import gather_form
 from onnxshift.models._layers import (
     blur_pool,
@@ -33,6 +34,7 @@ __all__ = [
     "deform_conv",
     "deform_ps_roi_pool",
     "deform_roi_pool",
+    "deformable_attention",
     "deformable_block",
     "example_inputs",
     "gather_form",

@@ -8,6 +8,9 @@
 
 namespace onnxshift::gpu {
 
+// An int64 input holds sizes, which the host checks before a launch. It stays in the host's memory.
+inline bool stays_on_host(DType input) { return input == DType::kInt64; }
+
 // Every op that has a CUDA kernel. Listing them needs no driver.
 std::vector<Op> ops();
 

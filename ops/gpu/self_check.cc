@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <list>
 #include <mutex>
 #include <random>
 #include <tuple>
@@ -79,10 +80,12 @@ class TrialRun final : public Runtime {
   Values result(const Op& op, DType dtype, const Trial& trial) {
     std::minstd_rand random;
     Inputs inputs = op.absent_inputs(dtype);
+    std::list<Bytes> drawn;
     for (size_t index = 0; index < trial.inputs.size(); ++index) {
       Tensor& input = inputs.at(index);
       input.shape = trial.inputs[index].shape;
-      input.data = place(draw(trial.inputs[index], input.dtype, random));
+      const Bytes& bytes = drawn.emplace_back(draw(trial.inputs[index], input.dtype, random));
+      input.data = stays_on_host(input.dtype) ? bytes.data() : place(bytes);
     }
     output_type_ = op.output.given(dtype);
     op.make_kernel(Attributes(op.domain, Attributes::in(trial.attributes)))->run(inputs, *this);

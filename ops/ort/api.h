@@ -34,6 +34,7 @@ enum OrtOpAttrType : int;
   X(OrtErrorCode, ORT_FAIL, 1) \
   X(OrtErrorCode, ORT_INVALID_ARGUMENT, 2) \
   X(OrtMemType, OrtMemTypeDefault, 0) \
+  X(OrtMemType, OrtMemTypeCPUInput, -2) \
   X(OrtCustomOpInputOutputCharacteristic, INPUT_OUTPUT_REQUIRED, 0) \
   X(OrtCustomOpInputOutputCharacteristic, INPUT_OUTPUT_OPTIONAL, 1) \
   X(OrtOpAttrType, ORT_OP_ATTR_INT, 1) \

@@ -60,7 +60,10 @@ struct Entry : CustomOp {
       return of(self).op.inputs[index].required ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
     };
     GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
-    GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
+    GetInputMemoryType = [](Self self, size_t index) {
+      const DType input = of(self).op.inputs[index].type.given(of(self).dtype);
+      return gpu::stays_on_host(input) ? OrtMemTypeCPUInput : OrtMemTypeDefault;
+    };
     GetStartVersion = GetEndVersion = [](Self) { return 1; };
     CreateKernelV2 = [](Self self, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return guarded([&] {

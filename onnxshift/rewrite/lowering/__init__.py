@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from onnxshift import opset
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
-from onnxshift.rewrite.lowering import blur_pool, deform_conv, pads
+from onnxshift.rewrite.lowering import blur_pool, deform_attention, deform_conv, pads
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 
@@ -56,5 +56,6 @@ def _forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
         "BlurPool": blur_pool.blur_pool,
         "MaxBlurPool": blur_pool.blur_pool,
         "DeformConv": functools.partial(deform_conv.deform_conv, standard=standard),
+        "DeformAttention": deform_attention.deform_attention,
         "ConvBlurPool": blur_pool.conv_blur_pool,
     }

@@ -33,6 +33,12 @@ def deform_conv(out: Emitter, standard: bool) -> ir.Value | None:
     return y if out.dtype == dtype else out.op("Cast", y, to=dtype)
 
 
+def without_wild_points(out: Emitter, grid: ir.Value) -> ir.Value:
+    """Runtimes differ on a NaN or huge coordinate in GridSample, so it becomes one that samples zero."""
+    is_near = out.op("Less", out.op("Abs", grid), np.array(_OUTSIDE))  # False for NaN.
+    return out.op("Where", is_near, grid, np.array(_OUTSIDE))
+
+
 def _standard_order(
     out: Emitter, offset: ir.Value, mask: ir.Value | None, kernel: Any
 ) -> tuple[ir.Value, ir.Value | None]:
@@ -114,8 +120,7 @@ def _grid_sample(out: Emitter, x: Any, w: Any, offset: Any, bias: Any, mask: Any
         "Mul", out.op("Cast", out.op("Gather", sizes, range(rank)[::-1]), to=out.dtype), np.array(0.5)
     )
     grid = out.op("Div", out.op("Sub", out.op("Add", grid, base), half), half)
-    is_near = out.op("Less", out.op("Abs", grid), np.array(_OUTSIDE))  # False for NaN.
-    grid = out.op("Where", is_near, grid, np.array(_OUTSIDE))
+    grid = without_wild_points(out, grid)
     grid = out.op("Reshape", grid, out.op("Concat", [-1, taps], pixels, [rank], axis=0))
 
     image_shape = [-1, depth * spec.group // spec.offset_group]

@@ -1,0 +1,138 @@
+// A head's channels are contiguous, so each corner is read in place, as vectors along the channels.
+#include "deform_attention/cpu.h"
+
+#include "deform_attention/locator.h"
+
+ONNXSHIFT_TARGET_BEGIN
+namespace {
+
+// Cuts an image's queries into tasks. The order changes no result, only what is still in cache.
+//
+// An encoder has a query for each pixel, which samples near itself on every level. Its tasks are
+// rectangles of the image, with the queries of all levels. Other queries count as one long row.
+class Tiling {
+ public:
+  explicit Tiling(const AttentionProblem& problem) {
+    const Level* levels = problem.levels;
+    int64_t pixels = 0, widest = 1, tallest = 1;
+    for (int l = 0; l < problem.level_count; ++l) {
+      maps_[l] = {pixels, levels[l].size[0], levels[l].size[1]};
+      pixels += maps_[l].width * maps_[l].height;
+      widest = std::max(widest, maps_[l].width), tallest = std::max(tallest, maps_[l].height);
+    }
+    const double cycles = 8.0 * problem.heads * problem.points * ceil_div(problem.width, kLanes<float>);
+    const int64_t wanted = ceil_div(tasks_for(cycles * problem.queries * problem.batch), problem.batch);
+    constexpr int kSide = 16;
+    count_ = problem.level_count, columns_ = ceil_div(widest, kSide), rows_ = ceil_div(tallest, kSide);
+    if (pixels == problem.queries && tiles() >= wanted) return;
+    maps_[0] = {0, problem.queries, 1};
+    count_ = 1, columns_ = std::min(wanted, problem.queries), rows_ = 1;
+  }
+
+  int64_t tiles() const { return rows_ * columns_; }
+
+  template <class Visit>
+  ONNXSHIFT_INLINE void each_query(int64_t tile, Visit visit) const {
+    const int64_t row = tile / columns_, column = tile % columns_;
+    for (const Map* map = maps_; map < maps_ + count_; ++map) {
+      const int64_t left = map->width * column / columns_, right = map->width * (column + 1) / columns_;
+      for (int64_t y = map->height * row / rows_, end = map->height * (row + 1) / rows_; y < end; ++y) {
+        for (int64_t x = left; x < right; ++x) visit(map->first + y * map->width + x);
+      }
+    }
+  }
+
+ private:
+  struct Map {
+    int64_t first, width, height;
+  } maps_[kMaxLevels];
+  int64_t count_, columns_, rows_;
+};
+
+// One query, located.
+template <class T>
+struct Query {
+  const Corners<RealOf<T>>* corners;
+  const RealOf<T>* factors;
+  const T* zeros;
+  int heads, points, width;
+};
+
+// Sums `Count` vectors of each head's channels, from `channel` on. The last vector is moved back to end with
+// the head, unless the head is `Narrow`er than one.
+template <int Count, bool Narrow, class T>
+void blend(const Query<T>& query, int channel, T* y) {
+  using Real = RealOf<T>;
+  constexpr int L = kLanes<Real>, kSums = Count > 2 ? 2 : 4;
+  const int width = query.width, last = Narrow ? 0 : std::min(channel + (Count - 1) * L, width - L);
+  const auto start = [&](int v) ONNXSHIFT_LAMBDA { return v == Count - 1 ? last : channel + v * L; };
+  const uintptr_t zeros = uintptr_t(query.zeros);
+  const Corners<Real>* corners = query.corners;
+  for (int head = 0, lane = 0; head < query.heads; ++head, y += width) {
+    Vec<Real> sums[kSums][Count] = {};
+    for (int left = query.points; left > 0;) {
+      const int end = std::min(lane + left, L);
+      left -= end - lane;
+      for (int64_t i = lane; i < end; ++i) {
+        unroll<4>([&](auto c) ONNXSHIFT_LAMBDA {
+          const Real weight = corners->weights[c][i];
+          unroll<Count>([&](auto v) ONNXSHIFT_LAMBDA {
+            const T* from = reinterpret_cast<const T*>(zeros + start(v) * sizeof(T) + corners->places[c][i]);
+            sums[c % kSums][v] += weight * (Narrow ? load_first(from, width) : load(from));
+          });
+        });
+      }
+      corners += end / L, lane = end % L;
+    }
+    const Real factor = query.factors[head];
+    unroll<Count>([&](auto v) ONNXSHIFT_LAMBDA {
+      Vec<Real> sum = sums[0][v] + sums[1][v];
+      if constexpr (kSums == 4) sum += sums[2][v] + sums[3][v];
+      Narrow ? store_first(y, sum * factor, width) : store(y + start(v), sum * factor);
+    });
+  }
+}
+
+template <class T>
+void blend_all(const Query<T>& query, T* y) {
+  constexpr int L = kLanes<RealOf<T>>;
+  if (query.width < L) return blend<1, true>(query, 0, y);
+  for (int channel = 0; channel < query.width; channel += 4 * L) {
+    with_constant<1, 2, 3, 4>(ceil_div(query.width - channel, L),
+                              [&](auto count) ONNXSHIFT_LAMBDA { blend<count, false>(query, channel, y); });
+  }
+}
+
+template <class T>
+void attend(const AttentionProblem& problem, T* y, Runtime& runtime) {
+  using Real = RealOf<T>;
+  Scratch shared(runtime);
+  const PointFacts<Real>* facts = describe_points<Real>(problem, shared);
+  T* zeros = shared.take<T>(problem.width);
+  std::fill_n(zeros, problem.width, T{});
+  const Tiling tiling(problem);
+  parallel_for(runtime, problem.batch * tiling.tiles(), [&](int64_t task, Scratch& scratch) {
+    const int64_t image = task / tiling.tiles(), channels = int64_t{problem.heads} * problem.width;
+    Locator<T> locator(problem, facts, zeros, scratch);
+    Corners<Real>* corners = scratch.take<Corners<Real>>(locator.vectors());
+    Real* factors = scratch.take<Real>(problem.heads);
+    std::fill_n(factors, problem.heads, Real(1));
+    const Query<T> located{corners, factors, zeros, problem.heads, problem.points, problem.width};
+    tiling.each_query(task % tiling.tiles(), [&](int64_t query) ONNXSHIFT_LAMBDA {
+      locator.locate(image, query, corners, factors);
+      blend_all(located, y + (image * problem.queries + query) * channels);
+    });
+  });
+}
+
+}  // namespace
+
+void AttentionKernel::run(const Inputs& inputs, Runtime& runtime) {
+  const AttentionProblem problem = attributes_.problem(inputs);
+  void* y = runtime.allocate_output(attributes_.output_shape(inputs));
+  if (problem.batch == 0 || problem.queries == 0) return;
+  with_stored_type(problem.dtype,
+                   [&](auto stored) { attend(problem, static_cast<decltype(stored)*>(y), runtime); });
+}
+
+ONNXSHIFT_TARGET_END
