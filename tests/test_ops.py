@@ -54,10 +54,12 @@ def test_body_on_random_cases(op_type, seed, dynamic):
 def test_a_wrong_result_exceeds_the_tolerance():
     for case in table():
         wrong = case.expected()
-        if wrong.size:
+        if wrong.size and wrong.dtype.kind != "f":
+            wrong.flat[-1] ^= 1
+        elif wrong.size:
             largest = np.abs(wrong[np.isfinite(wrong)]).max(initial=1)
             wrong.flat[-1] = wrong.flat[-1] + largest / 100 if np.isfinite(wrong.flat[-1]) else 0
-            assert case.error(wrong) > case.tolerance, case
+        assert not wrong.size or case.error(wrong) > case.tolerance, case
 
 
 @every_op

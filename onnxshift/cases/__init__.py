@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 
-from onnxshift.cases import blur_pool, deform_attention, deform_conv, roi_pool
+from onnxshift.cases import blur_pool, deform_attention, deform_conv, quantized, roi_pool
 from onnxshift.cases.case import TF32_TOLERANCE, Case
 from onnxshift.errors import OnnxShiftError
 
@@ -19,6 +19,10 @@ _MODULES = {
     "DeformAttention": deform_attention,
     "DeformRoIPool": roi_pool,
     "DeformPSRoIPool": roi_pool,
+    "QuantizedDeformConv": quantized,
+    "QuantizedConvToFloat": quantized,
+    "QuantizedBlurPool": quantized,
+    "QuantizedMaxBlurPool": quantized,
 }
 _DRAWS = 1000
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     import onnx
 
 DTYPES = ("float32", "float16", "float64")
-_TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "float64": 1e-12}
+_TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "float64": 1e-12, "uint8": 0, "int8": 0}
 TF32_TOLERANCE = _TOLERANCES["float16"]  # The two have the same precision.
-_WEIGHTS = ("W", "B", "scale", "bias", "level_shapes", "level_starts")
+_WEIGHTS = ("W", "w_scale", "w_zero_point", "B", "scale", "bias", "level_shapes", "level_starts")
 
 ACTIVATIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -59,6 +59,9 @@ class Case:
 
     def output_shape(self) -> tuple[int, ...]:
         return self.spec.output_shape(*(None if array is None else array.shape for array in self.inputs))
+
+    def output_type(self) -> Any:
+        return SPECS[self.op_type].output_type([self.x.dtype])
 
     def expected(self) -> np.ndarray:
         return FUNCTIONS[self.op_type](*self.inputs, **self.attributes)
@@ -111,7 +114,7 @@ class Case:
             [node],
             self.name,
             [declare(name, array.shape, array.dtype) for name, array in feeds.items()],
-            [declare("Y", self.output_shape(), self.x.dtype)],
+            [declare("Y", self.output_shape(), self.output_type())],
             [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()],
         )
         imports = [onnx.helper.make_opsetid("", 19), onnx.helper.make_opsetid(opset.DOMAIN, opset.VERSION)]

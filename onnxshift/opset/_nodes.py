@@ -103,6 +103,8 @@ def _describe(node: ir.Node) -> Sequence[Described] | None:
         kind = None if dtype is None else ir.TensorType(ir.DataType.from_numpy(dtype))
         if spec is None:
             return [(kind, None)]
+        if dtypes[0] is not None:
+            spec.check_type(dtypes[0])
         others = (static_shape(present(input_at(node, index))) for index in range(1, len(spec.INPUTS)))
         shape = ir.Shape(spec.output_shape(x, *others))
     except OnnxShiftError as error:

@@ -15,6 +15,12 @@ from onnxshift.reference._conv_blur_pool import conv_blur_pool
 from onnxshift.reference._deform_attention import attention_points as attention_points
 from onnxshift.reference._deform_attention import deform_attention
 from onnxshift.reference._deform_conv import deform_conv
+from onnxshift.reference._quantized import (
+    quantized_blur_pool,
+    quantized_conv_to_float,
+    quantized_deform_conv,
+    quantized_max_blur_pool,
+)
 from onnxshift.reference._roi_pool import deform_ps_roi_pool, deform_roi_pool
 
 if TYPE_CHECKING:
@@ -28,6 +34,10 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "DeformAttention": deform_attention,
     "DeformRoIPool": deform_roi_pool,
     "DeformPSRoIPool": deform_ps_roi_pool,
+    "QuantizedDeformConv": quantized_deform_conv,
+    "QuantizedConvToFloat": quantized_conv_to_float,
+    "QuantizedBlurPool": quantized_blur_pool,
+    "QuantizedMaxBlurPool": quantized_max_blur_pool,
 }
 
 

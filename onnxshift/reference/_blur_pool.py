@@ -32,7 +32,7 @@ def compute(op: BlurPool, y: np.ndarray, *inputs: Any) -> None:
     for channels in blocks(x.shape[1], math.prod(x.shape[2:])):
         for image, out in zip(x[:, channels], y[:, channels], strict=True):
             planes = image.astype(np.float64, order="C")
-            planes = blur(op, _dense_max(op, planes) if isinstance(op, MaxBlurPool) else planes)
+            planes = blur(op, dense_max(op, planes) if isinstance(op, MaxBlurPool) else planes)
             if scale is not None:
                 planes *= scale[channels].reshape(per_channel)
             if bias is not None:
@@ -56,7 +56,7 @@ def blur(op: Blur, planes: np.ndarray) -> np.ndarray:
     return planes
 
 
-def _dense_max(op: MaxBlurPool, planes: np.ndarray) -> np.ndarray:
+def dense_max(op: MaxBlurPool, planes: np.ndarray) -> np.ndarray:
     pads = zip(op.max_pads[: op.rank], op.max_pads[op.rank :], strict=True)
     planes = np.pad(planes, [(0, 0), *pads], constant_values=-np.inf)
     for axis, window in enumerate(op.max_kernel_shape, start=1):

@@ -25,6 +25,7 @@ def evaluate(
     given += [None] * (len(spec.INPUTS) - len(given))
     dtype = spec.output_type([None if array is None else array.dtype for array in given])
     op = spec.create(attributes, given[0].ndim - 2)
+    op.check_type(given[0].dtype)
     shape: Any = op.output_shape(*(None if array is None else array.shape for array in given))
     y = np.empty(shape, dtype)
     with np.errstate(all="ignore"):

@@ -6,6 +6,12 @@ from onnxshift.spec.conv_blur_pool import ConvBlurPool
 from onnxshift.spec.deform_attention import DeformAttention
 from onnxshift.spec.deform_conv import DeformConv
 from onnxshift.spec.op import Op
+from onnxshift.spec.quantized import (
+    QuantizedBlurPool,
+    QuantizedConvToFloat,
+    QuantizedDeformConv,
+    QuantizedMaxBlurPool,
+)
 from onnxshift.spec.roi_pool import DeformPSRoIPool, DeformRoIPool
 
 DOMAIN = "ai.onnxshift"
@@ -20,6 +26,10 @@ SPECS: dict[str, type[Op]] = {
         DeformRoIPool,
         DeformPSRoIPool,
         DeformAttention,
+        QuantizedDeformConv,
+        QuantizedConvToFloat,
+        QuantizedBlurPool,
+        QuantizedMaxBlurPool,
     )
 }
 

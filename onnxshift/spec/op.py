@@ -83,6 +83,9 @@ class Op:
     def check(self) -> None:
         """Refuses attributes that are wrong whatever the input."""
 
+    def check_type(self, dtype: np.dtype) -> None:
+        """Refuses attributes that do not suit this type of X."""
+
     def output_shape(self, *shapes: Any) -> Shape:
         """Checks the shapes of the inputs. Any but X may be None: absent, or of unknown rank."""
         raise NotImplementedError

@@ -13,6 +13,12 @@ from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
 from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
 from onnxshift.opset.bodies.deform_attention import DeformAttention
 from onnxshift.opset.bodies.deform_conv import DeformConv, StandardDeformConv
+from onnxshift.opset.bodies.quantized import (
+    QuantizedBlurPool,
+    QuantizedConvToFloat,
+    QuantizedDeformConv,
+    QuantizedMaxBlurPool,
+)
 from onnxshift.opset.bodies.roi_pool import DeformPSRoIPool, DeformRoIPool
 from onnxshift.spec import DOMAIN, SPECS
 
@@ -26,6 +32,10 @@ BODIES: dict[str, onnxscript.OnnxFunction] = {
     "DeformAttention": DeformAttention,
     "DeformRoIPool": DeformRoIPool,
     "DeformPSRoIPool": DeformPSRoIPool,
+    "QuantizedDeformConv": QuantizedDeformConv,
+    "QuantizedConvToFloat": QuantizedConvToFloat,
+    "QuantizedBlurPool": QuantizedBlurPool,
+    "QuantizedMaxBlurPool": QuantizedMaxBlurPool,
 }
 _TYPES = {"INT": ir.DataType.INT64, "FLOAT": ir.DataType.FLOAT, "STRING": ir.DataType.STRING}
 

@@ -48,6 +48,18 @@ def along_axis(x, sizes, channels, axis):
 
 
 @script(default_opset=op)
+def blur_window(sizes, kernel, step, pads: Sequence[int], auto_pad: str):
+    """The padding before each axis, and the output's sizes."""
+    padding = op.Constant(value_string=auto_pad)
+    before, after = halves(op.Constant(value_ints=pads))
+    explicit = one_if(padding, "NOTSET")
+    same = (1 - explicit) * op.Max(kernel - 1 - op.Mod(sizes - 1, step), 0)
+    counts = slide(sizes + explicit * (before + after) + same, kernel, step)
+    before = explicit * before + (same + one_if(padding, "SAME_LOWER")) / 2
+    return before, counts
+
+
+@script(default_opset=op)
 def blur(
     x,
     channels,
@@ -64,12 +76,7 @@ def blur(
     step = op.Constant(value_ints=strides)
     weights = widen(op.Constant(value_floats=taps))
     rule = op.Constant(value_string=border)
-    padding = op.Constant(value_string=auto_pad)
-    before, after = halves(op.Constant(value_ints=pads))
-    explicit = one_if(padding, "NOTSET")
-    same = (1 - explicit) * op.Max(kernel - 1 - op.Mod(sizes - 1, step), 0)
-    counts = slide(sizes + explicit * (before + after) + same, kernel, step)
-    before = explicit * before + (same + one_if(padding, "SAME_LOWER")) / 2
+    before, counts = blur_window(sizes, kernel, step, pads, auto_pad)
     tap_ends = op.CumSum(kernel, 0)
     for i in range(op.Size(kernel)):
         axis = op.Reshape(i, [1])
