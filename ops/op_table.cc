@@ -41,13 +41,12 @@ std::vector<Op> ops() {
        {{"value", T}, {"level_shapes", DType::kInt64}, {"locations", T}, {"weights", T},
         {"level_starts", DType::kInt64, kOptional}, {"reference", T, kOptional}, {"scale", T, kOptional}}, T, 0,
        infer<AttentionAttributes>, CPU_AND_CUDA(AttentionKernel)},
+      {kDomain, "Conv3x3", floats, {{"X", T}, {"W", T}, {"B", T, kOptional}, {"addend", T, kOptional}}, T, 0,
+       infer<Conv3x3Attributes>, CPU_AND_CUDA(Conv3x3Kernel), kTunable},
       {kDomain, "DeformRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
        infer<RoiAttributes, false>, CPU_AND_CUDA(RoiKernel, false)},
       {kDomain, "DeformPSRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
        infer<RoiAttributes, true>, CPU_AND_CUDA(RoiKernel, true)},
-      {kSessionDomain, "Conv3x3", {DType::kFloat32},
-       {{"X", T}, {"W", T}, {"B", T, kOptional}, {"addend", T, kOptional}}, T, 0,
-       infer<Conv3x3Attributes>, CPU_ONLY(Conv3x3Kernel)},
   };
   // clang-format on
 #ifdef ONNXSHIFT_TARGET_IS_GPU

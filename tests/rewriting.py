@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -43,6 +44,11 @@ def build(body, shape=(2, 4, 9, 8), dtype=np.float32, opset=19, inputs="", outpu
         array = array.astype(dtype) if array.dtype.kind == "f" else array
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, key))
     return model
+
+
+def every_conv3x3_pays():
+    """Test graphs are too thin to gain by it."""
+    return mock.patch("onnxshift.rewrite.cpu.conv3x3._gain", lambda *_: 1)
 
 
 def our_ops(model):

@@ -53,7 +53,6 @@ def shapeless(node, *inputs):
         (DEFORM, "session_x_block", 8),
         (DEFORM, "session_y_block", 8),
         (DEFORM, "session_offset_block", 2),
-        (DEFORM, "session_mask_in_offset", 1),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
@@ -92,14 +91,18 @@ def test_wrong_channels_are_blamed_on_the_image(node, message):
     ("node", "other", "message"),
     [
         ("Conv3x3<session_x_block=8>(other, W)", (1, 16, 6, 7), "'X' must have as many channels as 'W' has$"),
-        ('Conv3x3(X, W, "", other)', (1, 8, 6, 6), r"shape \[1, C, 6, 7\], got \[1, C, 6, 6\]$"),
+        (
+            'Conv3x3<session_y_block=8>(X, W, "", other)',
+            (1, 8, 6, 6),
+            r"shape \[1, C, 6, 7\], got \[1, C, 6, 6\]$",
+        ),
         (
             "DeformConv<session_offset_block=8>(X, W, other)",
             (1, 24, 4, 4),
             r"'offset' must have shape \[1, C, 4, 5\], got \[1, C, 4, 4\]$",
         ),
         (
-            "DeformConv<session_mask_in_offset=1>(X, W, other)",
+            "DeformConv<mask_in_offset=1>(X, W, other)",
             (1, 18, 4, 5),
             "'offset' has the wrong number of channels$",
         ),

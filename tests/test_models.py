@@ -12,6 +12,7 @@ SMALL = {
     "blur_pool": {"shape": (2, 5, 13, 12), "size": 4, "border": "wrap"},
     "max_blur_pool": {"shape": (2, 5, 13)},
     "conv_blur_pool": {"shape": (1, 5, 13, 12), "filters": 7},
+    "conv3x3": {"shape": (1, 13, 12, 5), "filters": 7, "channels_last": 1, "transpose_output": 1},
     "deform_conv": {"shape": (2, 9, 8, 6), "filters": 4, "group": 2, "dilations": [2, 1], "channels_last": 1},
     "deform_roi_pool": {"shape": (2, 5, 13, 12), "boxes": 6},
     "deform_ps_roi_pool": {"shape": (2, 18, 13, 12), "boxes": 6, "size": 3},

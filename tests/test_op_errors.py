@@ -14,6 +14,7 @@ _SHAPES = {
     "BlurPool": {"X": (1, 4, 6, 7), "scale": (4,), "bias": (4,)},
     "MaxBlurPool": {"X": (1, 4, 6, 7), "scale": (4,), "bias": (4,)},
     "ConvBlurPool": {"X": (1, 4, 6, 7), "W": (6, 4, 3, 3), "B": (6,)},
+    "Conv3x3": {"X": (1, 4, 6, 7), "W": (6, 4, 3, 3), "B": (6,), "addend": (1, 6, 6, 7)},
     "DeformConv": {
         "X": (1, 4, 6, 7),
         "W": (6, 4, 3, 3),
@@ -34,6 +35,7 @@ _WRONG_SHAPES = [
     ("ConvBlurPool", "X", (1, 5, 6, 7), (4, 5)),
     ("ConvBlurPool", "W", (6, 4, 1, 9), (3, 9)),
     ("ConvBlurPool", "B", (5,), (6, 5)),
+    ("Conv3x3", "addend", (1, 6, 7, 6), (6, 7)),
     ("DeformConv", "X", (1, 4, 2, 7), (3, 2)),
     ("DeformConv", "X", (1, 2, 6, 7), (4, 2)),
     ("DeformConv", "offset", (1, 36, 4, 5), (18, 36)),
@@ -63,6 +65,8 @@ _WRONG_ATTRIBUTES = [
     ("MaxBlurPool", "max_pads", [0, 2, 0, 0], "2"),
     ("MaxBlurPool", "max_pads", [-1, 0, 0, 0], "-1"),
     ("ConvBlurPool", "conv_pads", [1, -1, 1, 1], "-1"),
+    ("Conv3x3", "transpose_output", 2, "2"),
+    ("DeformConv", "mask_in_offset", 2, "2"),
     ("DeformConv", "strides", [1, -1], "-1"),
     ("DeformConv", "dilations", [0, 1], "0"),
     ("DeformConv", "pads", [0, 0, -1, 0], "-1"),
@@ -75,7 +79,7 @@ _WRONG_ATTRIBUTES = [
 
 
 def defaults(op_type):
-    return {"strides": [1, 1]} if op_type == "DeformConv" else {"kernel_shape": [3, 3]}
+    return {"DeformConv": {"strides": [1, 1]}, "Conv3x3": {}}.get(op_type, {"kernel_shape": [3, 3]})
 
 
 def feeds_for(op_type, **shapes):

@@ -27,6 +27,7 @@ _BUILDERS = {
     "MaxBlurPool": lambda n, size, **options: models.max_blur_pool((n, 37, size, size + 5), **options),
     "DeformConv": lambda n, size, **options: models.deform_conv((n, 37, size, size + 5), 40, **options),
     "ConvBlurPool": lambda n, size, **options: models.conv_blur_pool((n, 37, size, size + 5), 40, **options),
+    "Conv3x3": lambda n, size, **options: models.conv3x3((n, 37, size, size + 5), 40, **options),
     "DeformRoIPool": lambda n, size, **options: models.deform_roi_pool(
         (n, 37, size, 33), n * size, **options
     ),

@@ -60,7 +60,8 @@ def float64_inputs(case, images):
 
 
 def assert_matches(case, y):
-    y = np.moveaxis(y, 1, -1) if getattr(case.spec, "channels_last", 0) else y
+    is_last = getattr(case.spec, "channels_last", 0) != getattr(case.spec, "transpose_output", 0)
+    y = np.moveaxis(y, 1, -1) if is_last else y
     assert_right(case, y.astype(case.x.dtype))
 
 
@@ -81,10 +82,21 @@ def test_blur_against_numpy_pad(case):
 @each(one_variant_of_each(table("ConvBlurPool")))
 @np.errstate(invalid="ignore")
 def test_conv_blur_against_numpy_pad(case):
-    spec, (x, w, bias) = case.spec, float64_inputs(case, [])
+    spec, (x, w, bias) = case.spec, float64_inputs(case, [0])
     x = np.pad(x, [(0, 0), (0, 0), spec.conv_pads[::2], spec.conv_pads[1::2]])
     y = np.einsum("nchwt,mct->nmhw", windows(x, (3, 3)), w.reshape(*w.shape[:2], 9))
     assert_matches(case, padded_blur(activated(y if bias is None else y + bias[:, None, None], spec), spec))
+
+
+@each(table("Conv3x3"))
+@np.errstate(invalid="ignore")
+def test_conv3x3_against_windows(case):
+    spec, (x, w, bias, addend) = case.spec, float64_inputs(case, [0])
+    x = np.pad(x, [(0, 0), (0, 0), spec.pads[::2], spec.pads[1::2]])
+    y = np.einsum("nchwt,mct->nmhw", windows(x, (3, 3)), w.reshape(*w.shape[:2], 9))
+    if addend is not None:
+        y += np.moveaxis(addend, -1, 1) if spec.channels_last != spec.transpose_output else addend
+    assert_matches(case, activated(y if bias is None else y + bias[:, None, None], spec))
 
 
 def sample(planes, point):
@@ -106,6 +118,8 @@ def test_deform_conv_against_loops(case):
     rank, kernel = x.ndim - 2, w.shape[2:]
     flip = -1 if spec.offset_order == "xy" else 1
     fields, taps = spec.offset_group, math.prod(kernel)
+    if spec.mask_in_offset:
+        offset, mask = offset[:, : -fields * taps], (1 + np.tanh(offset[:, -fields * taps :] / 2)) / 2
     y = np.zeros((len(x), len(w), *offset.shape[2:]))
     for n, *out in np.ndindex(len(x), *offset.shape[2:]):
         moves = offset[(n, ..., *out)].reshape(fields, taps, rank)[..., ::flip]

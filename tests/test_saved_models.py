@@ -24,7 +24,9 @@ OPENERS = {
 }
 
 
-@pytest.mark.parametrize("name", [*SPECS, "blurred_network", "gather_network", "nested_graphs"])
+@pytest.mark.parametrize(
+    "name", [*SPECS, "mask_in_offset", "blurred_network", "gather_network", "nested_graphs"]
+)
 @pytest.mark.parametrize("opener", OPENERS)
 def test_version_1_files_keep_opening(name, opener):
     if (name, opener) == ("nested_graphs", "saved bodies"):  # Only the runtime's optimizer mixes them up.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 
-from onnxshift.cases import blur_pool, deform_attention, deform_conv, quantized, roi_pool
+from onnxshift.cases import blur_pool, conv3x3, deform_attention, deform_conv, quantized, roi_pool
 from onnxshift.cases.case import TF32_TOLERANCE, Case
 from onnxshift.errors import OnnxShiftError
 
@@ -16,6 +16,7 @@ _MODULES = {
     "MaxBlurPool": blur_pool,
     "DeformConv": deform_conv,
     "ConvBlurPool": blur_pool,
+    "Conv3x3": conv3x3,
     "DeformAttention": deform_attention,
     "DeformRoIPool": roi_pool,
     "DeformPSRoIPool": roi_pool,

@@ -141,12 +141,17 @@ _CONV_BLUR = {
     "empty-batch": _row(0, 3, 6, 5, filters=2),
     "not-finite": _row(1, 2, 19, 23, filters=3, pixels=(math.inf, math.nan)),
 }
+_CONV_BLUR_LAYOUTS = {
+    "whole-vectors": _row(2, 32, 9, 10, filters=48, bias=True, activation="relu"),
+    "transposed": _row(2, 19, 8, 7, filters=21, transpose_output=1),
+}
 
 
 def table() -> Iterator[Case]:
     yield from variants(functools.partial(_blur, "BlurPool"), _BLUR)
     yield from variants(functools.partial(_blur, "MaxBlurPool"), _MAX_BLUR)
     yield from variants(functools.partial(_blur, "ConvBlurPool"), _CONV_BLUR, layouts=(0,))
+    yield from variants(functools.partial(_blur, "ConvBlurPool"), _CONV_BLUR_LAYOUTS)
 
 
 def draw(op_type: str, seed: int) -> Case:
@@ -165,8 +170,8 @@ def draw(op_type: str, seed: int) -> Case:
     }
     if op_type == "ConvBlurPool":
         row |= {"filters": pick(rng, 1, 5, 16, 35), "conv_pads": pick(rng, [1] * 4, ints(rng, 4, 0, 2))}
-    else:
-        row["channels_last"] = pick(rng, 0, 1)
+        row["transpose_output"] = pick(rng, 0, 0, 1)
+    row["channels_last"] = pick(rng, 0, 1)
     if op_type == "MaxBlurPool":
         window = ints(rng, rank, 1, 4)
         row |= {"max_kernel_shape": window, "max_pads": [int(rng.integers(size)) for size in window * 2]}

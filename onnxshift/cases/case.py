@@ -55,7 +55,7 @@ class Case:
     @property
     def may_use_tf32(self) -> bool:
         """Whether the CUDA provider's `use_tf32` can change the result."""
-        return self.op_type in ("DeformConv", "ConvBlurPool") and self.x.dtype == np.float32
+        return self.op_type in ("DeformConv", "ConvBlurPool", "Conv3x3") and self.x.dtype == np.float32
 
     def output_shape(self) -> tuple[int, ...]:
         return self.spec.output_shape(*(None if array is None else array.shape for array in self.inputs))

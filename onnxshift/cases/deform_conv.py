@@ -35,18 +35,24 @@ def _deform(
     attributes.setdefault("pads", [size // 2 for size in kernel] * 2)
     spec = DeformConv.create(attributes, rank)
     w = rng.normal(size=(filters, channels // spec.group, *kernel))
-    counts: Any = DeformConv.create(attributes | {"channels_last": 0}, rank).output_shape(
-        shape, w.shape, None, None, None
-    )[2:]
+    counts: Any = DeformConv.create(
+        attributes | {"channels_last": 0, "transpose_output": 0}, rank
+    ).output_shape(shape, w.shape, None, None, None)[2:]
     taps = spec.offset_group * math.prod(kernel)
-    x, moves = rng.normal(size=shape), rng.normal(0, sigma, (batch, taps * rank, *counts))
+    x, moves = (
+        rng.normal(size=shape),
+        rng.normal(0, sigma, (batch, taps * (rank + spec.mask_in_offset), *counts)),
+    )
     gains = rng.uniform(-0.5, 1.5, (batch, taps, *counts))
     for array, values in ((x, pixels), (moves, offsets), (gains, masks)):
         sprinkle(rng, array, values)
     if spec.channels_last:
         x, moves, gains = (np.moveaxis(array, 1, -1) for array in (x, moves, gains))
     inputs = (x, w / math.sqrt(w[0].size), np.round(moves) if whole else moves)
-    optional = (rng.normal(size=filters) if bias else None, gains if mask else None)
+    optional = (
+        rng.normal(size=filters) if bias else None,
+        gains if mask and not spec.mask_in_offset else None,
+    )
     return Case(name, "DeformConv", typed(dtype, *inputs, *optional), attributes, constant)
 
 
@@ -90,6 +96,8 @@ _ROWS = {
         (2, 32, 6, 7), 32, group=32, offset_group=2, offset_order="xy", offset_scale=2.0, bias=False
     ),
     "xy-uneven": _row((1, 6, 9, 8), 4, offset_group=2, offset_order="xy", **_UNEVEN),
+    "mask-in-offset": _row((2, 32, 6, 7), 19, offset_group=2, mask_in_offset=1, transpose_output=1),
+    "mask-in-offset-xy": _row((1, 4, 9, 8), 4, group=4, offset_order="xy", mask_in_offset=1, **_UNEVEN),
     "scale-even-kernel": _row((1, 4, 9, 8), 3, offset_scale=-0.7, **_UNEVEN),
     "scale-zero": _row((1, 4, 5, 6), 3, offset_scale=0.0),
     "varying-weights": _row((2, 18, 6, 5), 20, group=2, constant=False),
@@ -150,4 +158,6 @@ def draw(op_type: str, seed: int) -> Case:
         offset_order=pick(rng, "yx", "yx", "xy"),
         channels_last=pick(rng, 0, 0, 1),
         **pick(rng, *ACTIVATIONS.values()),
+        mask_in_offset=pick(rng, 0, 0, 1),
+        transpose_output=pick(rng, 0, 0, 1),
     )

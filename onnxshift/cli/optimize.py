@@ -1,7 +1,9 @@
 """`onnxshift optimize`."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
 
 from onnxshift.cli import _options
 from onnxshift.cli._output import say, say_json
@@ -15,6 +17,10 @@ _LISTED_IN_ORDER = 8
 def optimize(
     model: _options.Model,
     output: _options.Output,
+    target: Annotated[
+        Literal["cpu"] | None,
+        typer.Option(help="Also take over 3x3 convolutions and layouts: faster on any CPU, slower on a GPU."),
+    ] = None,
     check: _options.Check = True,
     shape: _options.Shapes = None,
     dim: _options.Dims = None,
@@ -29,7 +35,7 @@ def optimize(
 
     sizes = _options.sizes(shape, dim)
     path = output_path(output)
-    optimized, report = optimize_with_report(model)
+    optimized, report = optimize_with_report(model, target)
     if not as_json:
         _say_report(report)
     outcome = write_checked(optimized, path, model, sizes if check else None, as_json)

@@ -48,12 +48,16 @@ class Builder:
     def value(self, operand: Operand) -> ir.Value | None:
         return operand if operand is None or isinstance(operand, ir.Value) else self.constant(operand)
 
-    def constant(self, values: Any) -> ir.Value:
-        """Equal constants are one initializer, so what is folded from a shared weight is shared too."""
+    def array(self, values: Any) -> np.ndarray:
         array = np.asarray(values, np.int64 if isinstance(values, list | tuple | range) else None, order="C")
         if self.dtype is not None and array.dtype.kind == "f":
             with np.errstate(over="ignore"):
                 array = array.astype(self.dtype.numpy(), copy=False)
+        return array
+
+    def constant(self, values: Any) -> ir.Value:
+        """Equal constants are one initializer, so what is folded from a shared weight is shared too."""
+        array = self.array(values)
         flat = array.ravel()
         key = array.dtype, array.shape, flat[:: max(flat.size // _SAMPLES, 1)].tobytes()
         alike: list[ir.Value] = self.graph.meta.setdefault(_MADE, {}).setdefault(key, [])

@@ -13,6 +13,7 @@ from onnxshift.models._attention import deformable_attention
 from onnxshift.models._gather_form import gather_form
 from onnxshift.models._layers import (
     blur_pool,
+    conv3x3,
     conv_blur_pool,
     deform_conv,
     deformable_block,
@@ -30,6 +31,7 @@ __all__ = [
     "birefnet_pyramid",
     "blur_pool",
     "centernet_neck",
+    "conv3x3",
     "conv_blur_pool",
     "deform_conv",
     "deform_ps_roi_pool",

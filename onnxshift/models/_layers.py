@@ -43,6 +43,15 @@ def conv_blur_pool(
     return net.finish(net.ours("ConvBlurPool", x, w, net.bias(filters), **attributes))
 
 
+def conv3x3(shape: Sequence[int] = (1, 64, 56, 56), filters: int = 64, **settings: Any) -> onnx.ModelProto:
+    """A 3x3 Conv and, unless set, a ReLU. Any attribute of the op may be set."""
+    net, x, attributes = start("conv3x3", shape, settings)
+    w = net.weights(filters, x.channels, 3, 3)
+    return net.finish(
+        net.ours("Conv3x3", x, w, net.bias(filters), None, **{"activation": "relu", **attributes})
+    )
+
+
 def deform_conv(
     shape: Sequence[int] = (1, 64, 128, 128),
     filters: int = 64,
@@ -67,7 +76,7 @@ def deform_conv(
     spec = DeformConv.create(attributes, rank)
     w = net.weights(filters, x.channels // spec.group, *[size] * rank)
     _, _, counts = spec.split_image(
-        spec.output_shape(x.shape, w.shape, None, None, None), rank, spec.channels_last
+        spec.output_shape(x.shape, w.shape, None, None, None), rank, spec.output_channels_last
     )
 
     def field(name: str, per_tap: int) -> Any:
@@ -76,7 +85,9 @@ def deform_conv(
         )
         return net.input(name, field_shape, x.channels_last)
 
-    offset, gains = field("offset", rank), field("mask", 1) if mask else None
+    offset, gains = field("offset", rank + spec.mask_in_offset), None
+    if mask and not spec.mask_in_offset:
+        gains = field("mask", 1)
     return net.finish(net.deform(x, w, offset, net.bias(filters) if bias else None, gains, **attributes))
 
 

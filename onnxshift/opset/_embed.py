@@ -1,5 +1,6 @@
 """Puts the function bodies into a model, so that it runs without the library."""
 
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -22,15 +23,16 @@ from onnxshift.opset._nodes import (
 )
 from onnxshift.spec import DeformConv
 
+Tailor = Callable[[list[ir.Node]], ir.Function | None]
 
-def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
+
+def embed(model: ir.Model, standard_deform_conv: bool = False, tailor: Tailor | None = None) -> None:
     """Completes our nodes, records their output shapes, and adds their bodies in place of any earlier ones.
 
     With `standard_deform_conv`, the body of DeformConv is the standard op, if that can express every node.
     Only ONNX Runtime 1.25 and later run it, so pass what `uses_standard_deform_conv` said of the source.
+    `tailor` may offer a body for just the nodes of one op that it is given.
     """
-    from onnxshift.opset import bodies  # onnxscript is slow to import
-
     normalize(model)
     model.functions.clear()
     if not has_our_nodes(model):
@@ -47,12 +49,20 @@ def embed(model: ir.Model, standard_deform_conv: bool = False) -> None:
     nodes = our_nodes(model)
     for op_type in sorted({node.op_type for node in nodes}):
         callers = [node for node in nodes if node.op_type == op_type]
-        body = bodies.BODIES[op_type]
-        if standard_deform_conv and all(_is_standard(read_spec(node)) for node in callers):
-            body = bodies.StandardDeformConv
-        double = any(dtype_of(node) in (ir.DataType.DOUBLE, None) for node in callers)
-        function = bodies.build(body, op_type, model.opset_imports[""], double)
+        function = tailor(callers) if tailor else None
+        if function is None:
+            function = _general_body(callers, model.opset_imports[""], standard_deform_conv)
         model.functions[function.identifier()] = function
+
+
+def _general_body(callers: list[ir.Node], opset_version: int, standard_deform_conv: bool) -> ir.Function:
+    from onnxshift.opset import bodies  # onnxscript is slow to import
+
+    body = bodies.BODIES[callers[0].op_type]
+    if standard_deform_conv and all(_is_standard(read_spec(node)) for node in callers):
+        body = bodies.StandardDeformConv
+    double = any(dtype_of(node) in (ir.DataType.DOUBLE, None) for node in callers)
+    return bodies.build(body, callers[0].op_type, opset_version, double)
 
 
 def _settle_static_shapes(model: ir.Model) -> None:
@@ -128,5 +138,5 @@ def _is_standard(spec: object) -> bool:
         spec.rank,
         spec.offset_scale,
         spec.offset_order,
-        spec.channels_last,
+        spec.channels_last or spec.transpose_output or spec.mask_in_offset,
     ) == (2, 1, "yx", 0)

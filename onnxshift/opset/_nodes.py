@@ -40,10 +40,11 @@ def infer_shapes(model: ir.Model, *rules: shapes.Rule) -> None:
 
 
 def complete(model: ir.Model) -> None:
-    """Writes every attribute of our nodes, and a `[0]` tensor for each absent input."""
+    """Writes every attribute of our nodes and no other, and a `[0]` tensor for each absent input."""
     for node in our_nodes(model):
         model.opset_imports[DOMAIN] = VERSION
         spec, build = read_spec(node), Builder(node)
+        node.attributes.clear()
         set_attributes(node, **written(spec))
         for index, each in enumerate(spec.INPUTS):
             if input_at(node, index) is not None:

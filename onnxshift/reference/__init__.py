@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxshift.reference._blur_pool import blur_pool, max_blur_pool
+from onnxshift.reference._conv3x3 import conv3x3
 from onnxshift.reference._conv_blur_pool import conv_blur_pool
 from onnxshift.reference._deform_attention import attention_points as attention_points
 from onnxshift.reference._deform_attention import deform_attention
@@ -31,6 +32,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "MaxBlurPool": max_blur_pool,
     "DeformConv": deform_conv,
     "ConvBlurPool": conv_blur_pool,
+    "Conv3x3": conv3x3,
     "DeformAttention": deform_attention,
     "DeformRoIPool": deform_roi_pool,
     "DeformPSRoIPool": deform_ps_roi_pool,

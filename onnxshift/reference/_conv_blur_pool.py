@@ -1,12 +1,12 @@
 """ConvBlurPool."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from onnxshift.reference._blur_pool import blur
 from onnxshift.reference._common import activate, blocks, evaluate
+from onnxshift.reference._conv3x3 import channels_first, convolve
 from onnxshift.spec import ConvBlurPool
 
 
@@ -19,15 +19,7 @@ def conv_blur_pool(
 
 def compute(op: ConvBlurPool, y: np.ndarray, *inputs: Any) -> None:
     x, w, bias = inputs
-    top, left, bottom, right = op.conv_pads
-    matrices = np.ascontiguousarray(w.transpose(2, 3, 0, 1), np.float64)
-    for image, out in zip(x, y, strict=True):
-        padded = np.pad(image.astype(np.float64), [(0, 0), (top, bottom), (left, right)])
-        height, width = padded.shape[1] - 2, padded.shape[2] - 2
-        sums = np.zeros((len(w), height, width))
-        for i, j in itertools.product(range(3), repeat=2):
-            sums += np.tensordot(matrices[i, j], padded[:, i : i + height, j : j + width], 1)
-        if bias is not None:
-            sums += bias[:, None, None]
-        for channels in blocks(len(w), height * width):
+    convolved = convolve(channels_first(x, op.channels_last), w, bias, op.conv_pads)
+    for sums, out in zip(convolved, channels_first(y, op.output_channels_last), strict=True):
+        for channels in blocks(len(w), sums[0].size):
             out[channels] = blur(op, activate(op, sums[channels]))

@@ -25,8 +25,13 @@ def deform_conv(
 def compute(op: DeformConv, y: np.ndarray, *inputs: Any) -> None:
     x, w, offset, bias, mask = inputs
     if not op.channels_last:
-        x, offset, y = (np.moveaxis(array, 1, -1) for array in (x, offset, y))
+        x, offset = (np.moveaxis(array, 1, -1) for array in (x, offset))
         mask = None if mask is None else np.moveaxis(mask, 1, -1)
+    if not op.output_channels_last:
+        y = np.moveaxis(y, 1, -1)
+    if op.mask_in_offset:
+        offset, logits = np.split(offset, [offset.shape[-1] // (op.rank + 1) * op.rank], axis=-1)
+        mask = 1 / (1 + np.exp(-logits.astype(np.float64)))
     shifts = op.tap_shifts(w.shape[2:])
     taps, channels, counts = len(shifts), x.shape[-1], y.shape[1:-1]
     ordered = w[(..., *op.kernel_taps(w.shape[2:]).T)].astype(np.float64)

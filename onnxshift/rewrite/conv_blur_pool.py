@@ -17,7 +17,7 @@ from onnxshift.rewrite.limits import require_supported
 from onnxshift.spec import DOMAIN
 
 # With fewer channels, Winograd's transforms cost more than the multiplies that they save.
-_MIN_CHANNELS = 16
+MIN_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _match_conv(conv: ir.Node, between: list[ir.Node]) -> Match | None:
     weights = constant(input_at(conv, 1))
     if weights is None or weights.dtype != "float32" or weights.shape[2:] != (3, 3):
         return None
-    if min(weights.shape[:2]) < _MIN_CHANNELS or attribute(conv, "group", 1) != 1:
+    if min(weights.shape[:2]) < MIN_CHANNELS or attribute(conv, "group", 1) != 1:
         return None
     if producer(conv.inputs[0], "DequantizeLinear"):
         return None

@@ -60,7 +60,7 @@ class Affine:
 
 def apply(model: ir.Model, journal: Journal) -> None:
     """Extends each of our ops that has no activation yet."""
-    rewrite_each(model, journal, _rewrite, "BlurPool", "MaxBlurPool", "DeformConv", domain=DOMAIN)
+    rewrite_each(model, journal, _rewrite, "BlurPool", "MaxBlurPool", "DeformConv", "Conv3x3", domain=DOMAIN)
 
 
 def read_activation(node: ir.Node) -> dict[str, Any] | None:
@@ -101,10 +101,12 @@ def _rewrite(node: ir.Node, journal: Journal) -> None:
 def _fold_affine(node: ir.Node, journal: Journal) -> list[ir.Node]:
     """Folds the longest run of affine nodes into the inputs of `node`. Returns them, still in the graph."""
     y = node.outputs[0]
-    deformable = node.op_type == "DeformConv"
-    rank = len(attribute(node, "strides", ())) + 2
+    deformable, is_3x3 = node.op_type == "DeformConv", node.op_type == "Conv3x3"
+    if is_3x3 and present(input_at(node, 3)):  # A scale would have to reach the addend too.
+        return []
+    rank = 4 if is_3x3 else len(attribute(node, "strides", ())) + 2
     axis = rank - 1 if attribute(node, "channels_last") else 1
-    channels = static_dim(node.inputs[1], 0) if deformable else static_dim(node.inputs[0], axis)
+    channels = static_dim(node.inputs[1], 0) if deformable or is_3x3 else static_dim(node.inputs[0], axis)
     channels = channels or node.meta.get(CHANNELS)
     dtype = dtype_of(node)
     if not channels or dtype is None or rank == 2:

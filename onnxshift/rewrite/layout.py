@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxshift.graph.build import Builder
-from onnxshift.graph.edit import append_node, replace_value, set_attributes, set_input
+from onnxshift.graph.edit import append_node, prune, replace_value, set_attributes, set_input
 from onnxshift.graph.read import attribute, channel_order, input_at, is_op, sole_consumer
 from onnxshift.opset import present, read_spec
 from onnxshift.rewrite.journal import Journal, rewrite_each
@@ -18,7 +18,8 @@ _KEEP_LAYOUT = (
     "Identity", "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid", "Sub", "Sum", "Tanh",
 )  # fmt: skip
 _SEARCH_DEPTH = 8
-_IMAGES = {"BlurPool": [0], "MaxBlurPool": [0], "DeformConv": [0, 2, 4]}  # The inputs that have a layout.
+_DEFORM_IMAGES = (0, 2, 4)  # The inputs that `channels_last` applies to. The other ops have only the first.
+ADDEND = 3  # Conv3x3's input that has the layout of the output.
 
 
 def apply(model: ir.Model, journal: Journal) -> None:
@@ -31,16 +32,37 @@ def to_channels_last(model: ir.Model) -> None:
 
     The runtime then cancels these Transposes against those that it puts around its convolutions.
     """
-    for node in [n for n in model.graph.all_nodes() if is_op(n, *_IMAGES, domain=DOMAIN)]:
-        spec: Any = read_spec(node)
-        if spec.rank != 2 or spec.channels_last:
-            continue
-        for index in _IMAGES[node.op_type]:
-            if image := present(input_at(node, index)):
-                moved = Builder(node).op("Transpose", image, perm=channel_order(2, True))
-                moved.type, moved.shape = image.type, _permuted(image.shape, channel_order(2, True))
-                set_input(node, index, moved)
-        _write_channels_last(node, 2)
+    for node in list(model.graph.all_nodes()):
+        if is_op(node, "BlurPool", "MaxBlurPool", "DeformConv", domain=DOMAIN):
+            spec: Any = read_spec(node)
+            if spec.rank == 2:
+                set_layouts(node, reads_last=True, writes_last=True)
+
+
+def set_layouts(node: ir.Node, reads_last: bool, writes_last: bool) -> None:
+    """Changes the layouts of a blur or a convolution of ours, and keeps its meaning by Transposes.
+
+    One that would undo its neighbour is left out. Only a convolution can have two layouts.
+    """
+    spec: Any = read_spec(node)
+    moves: dict[int, bool] = {}
+    if reads_last != spec.channels_last:
+        moves = dict.fromkeys(_DEFORM_IMAGES if node.op_type == "DeformConv" else (0,), reads_last)
+    changes_output = writes_last != getattr(spec, "output_channels_last", spec.channels_last)
+    if changes_output and node.op_type == "Conv3x3":
+        moves[ADDEND] = writes_last
+    for index, to_last in moves.items():
+        if image := present(input_at(node, index)):
+            set_input(node, index, insert_transpose(node, image, spec.rank, to_last))
+    set_attributes(node, channels_last=int(reads_last))
+    if hasattr(spec, "transpose_output"):
+        set_attributes(node, transpose_output=int(reads_last != writes_last))
+    if changes_output:
+        restored = _transpose_output(node, spec.rank, writes_last)
+        for reader in restored.consumers():
+            if is_transpose(reader, spec.rank, writes_last) and not reader.outputs[0].is_graph_output():
+                reader.outputs[0].replace_all_uses_with(node.outputs[0])
+                prune(reader.outputs[0])
 
 
 def is_transpose(node: ir.Node | None, rank: int, to_last: bool) -> bool:
@@ -63,11 +85,11 @@ def comes_from(x: ir.Value | None, is_source: Callable[[ir.Node], bool], *throug
     return False
 
 
-def insert_transpose(before: ir.Node, x: ir.Value, rank: int) -> ir.Value:
-    """Returns `x` with its channels first."""
-    if (last := x.producer()) is not None and is_transpose(last, rank, True):
-        return last.inputs[0] or x
-    order = channel_order(rank, False)
+def insert_transpose(before: ir.Node, x: ir.Value, rank: int, to_last: bool = False) -> ir.Value:
+    """Returns `x` with its channels first, or last."""
+    if (source := x.producer()) is not None and is_transpose(source, rank, not to_last):
+        return source.inputs[0] or x
+    order = channel_order(rank, to_last)
     y = Builder(before).op("Transpose", x, perm=order)
     y.type, y.shape = x.type, _permuted(x.shape, order)
     return y
@@ -98,14 +120,16 @@ def _rewrite(blur: ir.Node, journal: Journal) -> None:
         replace_value(after.outputs[0], y)
         journal.fuse(blur, "Transpose", "Transpose")
     else:
-        _write_channels_last(blur, rank)
+        set_attributes(blur, channels_last=1)
+        _transpose_output(blur, rank, to_last=True)
         journal.fuse(blur)
 
 
-def _write_channels_last(node: ir.Node, rank: int) -> None:
-    set_attributes(node, channels_last=1)
-    append_node(node, "Transpose", {"perm": channel_order(rank, False)})
-    node.outputs[0].shape = _permuted(node.outputs[0].shape, channel_order(rank, True))
+def _transpose_output(node: ir.Node, rank: int, to_last: bool) -> ir.Value:
+    """Follows a node that now writes the other layout by a Transpose back, and returns that one's result."""
+    restored = append_node(node, "Transpose", {"perm": channel_order(rank, not to_last)})
+    node.outputs[0].shape = _permuted(node.outputs[0].shape, channel_order(rank, to_last))
+    return restored
 
 
 def _permuted(shape: ir.Shape | None, order: list[int]) -> ir.Shape | None:

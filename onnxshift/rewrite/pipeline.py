@@ -1,6 +1,8 @@
 """Runs the families of rewrites over a model, and finishes it for saving: with bodies, or in standard ops."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Literal
 
 import onnx
 import onnx_ir as ir
@@ -17,6 +19,7 @@ from onnxshift.report import Refusal, Report
 from onnxshift.rewrite import (
     blur,
     conv_blur_pool,
+    cpu,
     deform_conv,
     dialects,
     fold,
@@ -26,42 +29,59 @@ from onnxshift.rewrite import (
 )
 from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.lowering import lower_ir
+from onnxshift.rewrite.lowering.tailoring import embedder
 from onnxshift.rewrite.prepare import lost_layers, prepare
 from onnxshift.spec.dialects import full_name
 
+Target = Literal["cpu"]
 # Each turns one kind of graph into our deformable nodes.
 _FAMILIES = (dialects.apply, openmmlab.apply, spelled_out.apply, deform_conv.apply)
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NESTED = "a graph around or inside its own has this op too, and ONNX Runtime would mix up the two bodies"
 
 
-def optimize(model: ModelSource) -> onnx.ModelProto:
-    """Returns the model with its blurs and deformable layers as `ai.onnxshift` nodes."""
-    optimized, report = optimize_with_report(model)
-    if not (report.fused or opset.has_our_nodes(optimized) or lost_layers(optimized)):
+def optimize(model: ModelSource, target: Target | None = None) -> onnx.ModelProto:
+    """Returns the model with its blurs and deformable layers as `ai.onnxshift` nodes.
+
+    With `target="cpu"`, it also takes over the 3x3 convolutions and chooses layouts. That is faster on any
+    CPU, and slower on a GPU.
+    """
+    optimized, _, embed = _rewrite(model, target)
+    if optimized is None:
         # A trip through the IR adds value_info, so the caller's own message is handed back where it is whole.
-        original = Parsed(model).take()
-        had_ours = any(node.domain == opset.DOMAIN for node in protos.all_nodes(original))
-        if not had_ours and not any(map(protos.is_external, protos.all_tensors(original))):
-            return original
-    return to_proto(optimized)
+        parsed = Parsed(model)
+        has_ours = any(node.domain == opset.DOMAIN for node in protos.all_nodes(parsed.look()))
+        if not has_ours and not any(map(protos.is_external, protos.all_tensors(parsed.look()))):
+            return parsed.take()
+        optimized = load_model(parsed)
+    return to_proto(embed(optimized))
 
 
-def optimize_with_report(source: ModelSource) -> tuple[ir.Model, Report]:
+def optimize_with_report(source: ModelSource, target: Target | None = None) -> tuple[ir.Model, Report]:
     """Loads, optimizes and embeds the function bodies. A model with nothing to fuse comes back as it was."""
+    optimized, report, embed = _rewrite(source, target)
+    return embed(optimized or load_model(source)), report
+
+
+def _rewrite(
+    source: ModelSource, target: Target | None
+) -> tuple[ir.Model | None, Report, Callable[[ir.Model], ir.Model]]:
+    """Returns the model unless the source is as good, the report, and what gives either one its bodies."""
+    if target not in (None, "cpu"):
+        raise OnnxShiftError(f"expected the target 'cpu' or none, got {target!r}")
     model = load_model(source)
-    standard_deform_conv, custom = opset.uses_standard_deform_conv(model), _unknown_ops(model)
+    embed, custom = embedder(model), _unknown_ops(model)
     journal = _fuse(model)
+    if target:
+        cpu.apply(model, journal)
     nested = opset.nested_nodes(model)
     refusals = [Refusal(label(node), node.op_type, _NESTED) for node in nested]
     if nested:  # With the library, the file must run on a runtime that has no DeformConv.
         lower_ir(model, deform_conv=False, nodes=nested)
     report = journal.report(model)
-    if not report.fused and _unknown_ops(model) == custom and not lost_layers(model):
-        model = load_model(source)
-    if opset.has_our_nodes(model):
-        opset.embed(model, standard_deform_conv)
-    return model, dataclasses.replace(report, declined=report.declined + refusals)
+    is_changed = report.fused or _unknown_ops(model) != custom or lost_layers(model)
+    is_kept = is_changed or (target and opset.has_our_nodes(model))
+    return model if is_kept else None, dataclasses.replace(report, declined=report.declined + refusals), embed
 
 
 def optimize_ir(model: ir.Model, *, fuse_blocked: bool = False, fuse_convs: bool = True) -> Report:

@@ -11,6 +11,7 @@ from onnxshift.graph.edit import set_attributes, set_input
 from onnxshift.graph.read import input_at, is_op
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
 from onnxshift.rewrite import dialects, openmmlab
+from onnxshift.rewrite.cpu.undo import undo
 from onnxshift.spec.dialects import is_known
 
 _LOST_LAYERS = "onnxshift.lost_layers"
@@ -21,6 +22,8 @@ def prepare(model: ir.Model) -> None:
     opset.normalize(model)
     rules = dialects.describe, openmmlab.describe
     opset.infer_shapes(model, *rules)
+    if undo(model):
+        opset.infer_shapes(model, *rules)
     layers = _foreign_layers(model)
     while take_known_branches(model):
         opset.infer_shapes(model, *rules)

@@ -2,6 +2,7 @@
 
 from onnxshift.errors import OnnxShiftError
 from onnxshift.spec.blur_pool import BlurPool, MaxBlurPool
+from onnxshift.spec.conv3x3 import Conv3x3
 from onnxshift.spec.conv_blur_pool import ConvBlurPool
 from onnxshift.spec.deform_attention import DeformAttention
 from onnxshift.spec.deform_conv import DeformConv
@@ -23,6 +24,7 @@ SPECS: dict[str, type[Op]] = {
         MaxBlurPool,
         DeformConv,
         ConvBlurPool,
+        Conv3x3,
         DeformRoIPool,
         DeformPSRoIPool,
         DeformAttention,

@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any
 
 from onnxshift.spec.blur_pool import Blur
-from onnxshift.spec.op import MAX_STEP, Input, Ints, Shape
+from onnxshift.spec.conv3x3 import Convolution
+from onnxshift.spec.op import MAX_STEP, Input, Ints, Shape, image_shape
 
 
 @dataclasses.dataclass(frozen=True)
-class ConvBlurPool(Blur):
+class ConvBlurPool(Blur, Convolution):
     INPUTS = (Input("X"), Input("W"), Input("B", required=False))
 
     conv_pads: Ints = (1, 1, 1, 1)
@@ -24,11 +25,5 @@ class ConvBlurPool(Blur):
 
     def output_shape(self, *shapes: Any) -> Shape:
         x, w, bias = shapes
-        batch, channels, sizes = self.split_image(x, 2, channels_last=0)
-        self.check_shape("W", w, (None, None, 3, 3))
-        self.check_channels(x, channels, w and w[1])
-        filters = None if w is None else w[0]
-        if filters == 0:
-            raise self.error("W", "of at least one filter", w)
-        self.check_shape("B", bias, (filters,))
-        return (batch, filters, *self.blurred_sizes(self.convolved_sizes(sizes)))
+        batch, filters, sizes = self.convolve_3x3(x, w, bias, self.conv_pads)
+        return image_shape(batch, filters, self.blurred_sizes(sizes), self.output_channels_last)

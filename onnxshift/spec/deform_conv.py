@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxshift.spec.conv3x3 import Convolution
 from onnxshift.spec.op import (
     MAX_KERNEL,
     MAX_STEP,
-    ActivatedOp,
     Input,
     Ints,
     Shape,
@@ -21,7 +21,7 @@ MAX_PIXELS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
-class DeformConv(ActivatedOp):
+class DeformConv(Convolution):
     INPUTS = (
         Input("X"),
         Input("W"),
@@ -37,7 +37,7 @@ class DeformConv(ActivatedOp):
     offset_group: int = 1
     offset_scale: float = 1.0
     offset_order: str = "yx"
-    channels_last: int = 0
+    mask_in_offset: int = 0
 
     @property
     def rank(self) -> int:
@@ -68,7 +68,7 @@ class DeformConv(ActivatedOp):
         if not math.isfinite(self.offset_scale):
             raise self.error("offset_scale", "finite", self.offset_scale)
         self.check_choice("offset_order", "yx", "xy")
-        self.check_choice("channels_last", 0, 1)
+        self.check_choice("mask_in_offset", 0, 1)
 
     def output_shape(self, *shapes: Any) -> Shape:
         x, w, offset, bias, mask = shapes
@@ -92,10 +92,13 @@ class DeformConv(ActivatedOp):
         counts = self.slide(sizes, spans, self.strides, self.pads)
         taps = product(self.offset_group, *kernel)
         layout = self.channels_last
-        self.check_shape("offset", offset, image_shape(batch, product(taps, self.rank), counts, layout))
+        depth = product(taps, self.rank + self.mask_in_offset)
+        self.check_shape("offset", offset, image_shape(batch, depth, counts, layout))
+        if self.mask_in_offset and mask is not None:
+            raise self.error("mask", "absent with mask_in_offset = 1", tuple(mask))
         self.check_shape("B", bias, (filters,))
         self.check_shape("mask", mask, image_shape(batch, taps, counts, layout))
-        return image_shape(batch, filters, counts, layout)
+        return image_shape(batch, filters, counts, self.output_channels_last)
 
     def kernel_taps(self, kernel: Ints) -> np.ndarray:
         """`[K, rank]`: each tap's index on each axis, in the order of the offset's channels."""

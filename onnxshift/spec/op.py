@@ -14,6 +14,7 @@ from onnxshift.errors import OnnxShiftError
 MAX_KERNEL = 64
 MAX_STEP = 4096
 MAX_SIZE = 2**29
+BODY_PREFIX = "body_"  # of the attributes that only one file's function body reads
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -63,6 +64,8 @@ class Op:
         types = {field.name: field.type for field in dataclasses.fields(cls)}
         values = {}
         for name, value in attributes.items():
+            if name.startswith(BODY_PREFIX):
+                continue
             if name not in types:
                 raise cls.error("attributes", f"among {', '.join(types)}", name)
             expected, read = _READERS[types[name]]

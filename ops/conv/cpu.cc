@@ -1,6 +1,7 @@
 #include "conv/cpu.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "blur_pool/cpu.h"
 #include "simd/reorder.h"
@@ -24,6 +25,23 @@ const float* bias_in_vectors(const DeformProblem& problem, Scratch& scratch) {
   std::fill_n(bias, round_up(problem.filters, L), 0.0f);
   if (problem.bias) std::copy_n(static_cast<const float*>(problem.bias), problem.filters, bias);
   return bias;
+}
+
+template <class Real>
+void add_and_activate(void* y, const void* addend, DType dtype, int64_t count, const Activation& activation,
+                      Runtime& runtime) {
+  constexpr int64_t kRun = 1024;
+  parallel_ranges(runtime, ceil_div(count, kRun), 32, [&](int64_t begin, int64_t end, Scratch&) {
+    alignas(kVectorBytes) Real sums[kRun] = {}, more[kRun];
+    for (int64_t at = begin * kRun; at < std::min(end * kRun, count); at += kRun) {
+      const int64_t length = std::min(kRun, count - at);
+      read_values(y, dtype, at, length, sums);
+      read_values(addend, dtype, at, length, more);
+      for (int64_t i = 0; i < length; ++i) sums[i] += more[i];
+      write_tile<Real>(y, dtype, {1, count, 1}, {0, 0, 1, at, length}, {sums, kRun, Order::kChannelMajor},
+                       activation);
+    }
+  });
 }
 
 }  // namespace
@@ -84,19 +102,23 @@ void Conv3x3Runner::run(const DeformProblem& problem, const float* addend, float
 }
 
 void Conv3x3Kernel::run(const Inputs& inputs, Runtime& runtime) {
-  const DeformProblem problem = attributes_.problem(inputs);
+  DeformProblem problem = attributes_.problem(inputs);
   const Shape shape = attributes_.output_shape(inputs);
-  const void* addend = attributes_.addend(inputs);
-  runner_.run(problem, static_cast<const float*>(addend), static_cast<float*>(runtime.allocate_output(shape)),
-              runtime);
+  void* y = runtime.allocate_output(shape);
+  if (problem.dtype == kFloat32)
+    return runner_.run(problem, static_cast<const float*>(problem.addend), static_cast<float*>(y), runtime);
+  if (!problem.addend) return other_types_.run(problem, y, runtime);
+  const Activation activation = std::exchange(problem.activation, {});
+  other_types_.run(problem, y, runtime);
+  const auto finish = problem.dtype == DType::kFloat64 ? add_and_activate<double> : add_and_activate<float>;
+  finish(y, problem.addend, problem.dtype, checked_product(shape), activation, runtime);
 }
 
 void ConvBlurKernel::run(const Inputs& inputs, Runtime& runtime) {
   DeformProblem conv = attributes_.first.problem(inputs);
   const Shape shape = attributes_.output_shape(inputs);
   void* y = runtime.allocate_output(shape);
-  const Layout y_layout =
-      ImageShape::of({y, conv.dtype, shape}, "Y", false).layout(false, conv.y_layout.block);
+  const Layout y_layout = attributes_.output(inputs).layout(false, conv.y_layout.block);
 
   // The convolution writes vectors of channels. Blurring those first leaves a quarter as much to transpose.
   const bool is_float32 = conv.dtype == kFloat32, reorder = is_float32 && !holds_vectors(y_layout);

@@ -1,4 +1,4 @@
-// ConvBlurPool, and the 3x3 convolution under it, on the CPU.
+// Conv3x3 and ConvBlurPool on the CPU.
 #pragma once
 
 #include "conv/direct.h"
@@ -28,7 +28,6 @@ class Conv3x3Runner {
   WeightCache<BlockedFilters> blocked_;
 };
 
-// Inputs X, blocked filters W, B and an addend, in float32.
 class Conv3x3Kernel final : public Kernel {
  public:
   explicit Conv3x3Kernel(const Attributes& attributes) : attributes_(attributes) {}
@@ -36,7 +35,8 @@ class Conv3x3Kernel final : public Kernel {
 
  private:
   Conv3x3Attributes attributes_;
-  Conv3x3Runner runner_{true};
+  Conv3x3Runner runner_{attributes_.has_blocked_filters()};
+  DeformRunner other_types_;  // with no offsets, it is a plain convolution
 };
 
 class ConvBlurKernel final : public Kernel {
@@ -47,7 +47,7 @@ class ConvBlurKernel final : public Kernel {
  private:
   ConvBlurAttributes attributes_;
   Conv3x3Runner runner_{false};
-  DeformRunner other_types_;  // with no offsets, it is a plain convolution
+  DeformRunner other_types_;
 };
 
 ONNXSHIFT_TARGET_END

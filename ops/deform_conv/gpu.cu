@@ -5,7 +5,6 @@ namespace onnxshift::gpu {
 namespace {
 
 Sampler sampler_of(const DeformProblem& problem, const Plan& plan, const Source& x) {
-  require(problem.mask_logits_at == 0, "a mask inside the offset runs only on the CPU");
   require(problem.y_layout.pixels / problem.axes[2].output <= std::numeric_limits<int>::max(),
           "the output has too many rows for CUDA");
   Sampler sampler{};
@@ -25,6 +24,7 @@ Sampler sampler_of(const DeformProblem& problem, const Plan& plan, const Source&
   sampler.tap_table = plan.taps;
   sampler.offset = problem.offset;
   sampler.mask = problem.mask;
+  sampler.mask_logits_at = problem.mask_logits_at;
   sampler.offset_strides.channel *= problem.rank;
   sampler.x = x;
   return sampler;
@@ -56,7 +56,7 @@ auto choose_product(const Queue& queue) {
 template <class T, int Rank>
 void run_plan(const DeformProblem& problem, const Plan& plan, void* y, Scratch& scratch, const Queue& queue) {
   const Layer layer{sampler_of(problem, plan, source_of<T>(problem, plan, scratch, queue)),
-                    {y, Strides::of(problem.y_layout), problem.bias, problem.activation},
+                    {y, Strides::of(problem.y_layout), problem.bias, problem.addend, problem.activation},
                     problem.batch};
   if (plan.method == Plan::Method::kDirect) return launch_direct<T, Rank>(layer, problem, queue);
   if (plan.method == Plan::Method::kDepthwise) return launch_depthwise<T, Rank>(layer, plan, queue);

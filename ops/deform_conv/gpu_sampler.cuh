@@ -1,6 +1,8 @@
 // What every DeformConv kernel does alike: locating a sample, blending its corners, and writing an output.
 #pragma once
 
+#include <cmath>
+
 #include "deform_conv/gpu.h"
 #include "gpu/index.cuh"
 #include "gpu/pack.cuh"
@@ -56,6 +58,7 @@ struct Sampler {
   float scale;
   const Tap* tap_table;
   const void *offset, *mask;
+  int64_t mask_logits_at;
   Strides offset_strides, mask_strides;  // a channel is a whole tap of the offset
   int64_t component[kMaxRank];           // from there to its move along each axis
   Source x;
@@ -67,7 +70,7 @@ struct Sampler {
     const int row = height.peel(plane);
     const auto anchor = [&](int a, int place) { return place * axes[a].stride - axes[a].pad; };
     return {offset_strides.at(image, 0, index),
-            mask_strides.at(image, 0, index),
+            mask_strides.at(image, mask_logits_at, index),
             image * x.strides.image,
             {anchor(0, plane), anchor(1, row), anchor(2, column)}};
   }
@@ -103,7 +106,8 @@ struct Sampler {
       index = index * axes[a].size + cell;
       fractions[a] = fraction;
     }
-    const Real<T> gain = Real<T>(move.mask);
+    Real<T> gain = Real<T>(move.mask);
+    if (mask_logits_at) gain = 1 / (1 + std::exp(-gain));
     return {{(pixel.image + x.strides.at(0, run, index)) * 256 + corners},
             {fractions[2], fractions[1], gain * (1 - fractions[0]), gain * fractions[0]}};
   }
@@ -148,12 +152,13 @@ struct Corners {
 struct Output {
   void* y;
   Strides strides;
-  const void* bias;
+  const void *bias, *addend;
   Activation activation;
 
   template <class T>
   ONNXSHIFT_DEVICE void write(int64_t at, int64_t filter, Real<T> sum) const {
     if (bias) sum += Real<T>(__ldg(static_cast<const T*>(bias) + filter));  // so it can pass the stores
+    if (addend) sum += Real<T>(__ldg(static_cast<const T*>(addend) + at));
     static_cast<T*>(y)[at] = T(activate(sum, activation));
   }
 

@@ -5,6 +5,16 @@
 
 namespace onnxshift {
 
+ConvAttributes ConvAttributes::read(const Attributes& attributes) {
+  ConvAttributes conv;
+  conv.channels_last = attributes.flag("channels_last");
+  conv.output_channels_last = conv.channels_last != attributes.flag("transpose_output");
+  conv.x_block = attributes.block("session_x_block");
+  conv.y_block = attributes.block("session_y_block");
+  conv.activation = Activation::read(attributes);
+  return conv;
+}
+
 std::vector<DeformAxis> ConvAttributes::axes(const ImageShape& input, const Shape& weights) const {
   const size_t rank = input.spatial.size();
   require(weights.size() == rank + 2, "input 'W' must have ", rank + 2, " axes like 'X', got shape ",
@@ -74,7 +84,7 @@ DeformProblem ConvAttributes::problem(const Tensor& x, const Tensor& weights, co
   problem.offset_scale = 1;
   problem.activation = activation;
   problem.x_layout = input.layout(channels_last, x_block);
-  problem.y_layout = result.layout(channels_last, y_block);
+  problem.y_layout = result.layout(output_channels_last, y_block);
   problem.x = x.data;
   problem.weights = weights.data;
   problem.bias = optional_data(bias, "B", {problem.filters});
@@ -83,24 +93,21 @@ DeformProblem ConvAttributes::problem(const Tensor& x, const Tensor& weights, co
 }
 
 DeformAttributes::DeformAttributes(const Attributes& attributes)
-    : offset_group(attributes.integer("offset_group", 1, 1, kMaxExtent)),
+    : conv(ConvAttributes::read(attributes)),
+      offset_group(attributes.integer("offset_group", 1, 1, kMaxExtent)),
       offset_scale(attributes.real("offset_scale", 1)),
       xy_order(attributes.choice("offset_order", {"yx", "xy"}) == 1),
       offset_block(attributes.block("session_offset_block")),
-      mask_in_offset(attributes.flag("session_mask_in_offset")) {
+      mask_in_offset(attributes.flag("mask_in_offset")) {
   require(std::isfinite(offset_scale), "attribute 'offset_scale' must be finite, got ", offset_scale);
   conv.strides = attributes.integers("strides", 1, kMaxStep);
   conv.pads = attributes.integers("pads", 0, kMaxStep);
   conv.dilations = attributes.integers("dilations", 1, kMaxStep);
   conv.group = attributes.integer("group", 1, 1, kMaxExtent);
-  conv.channels_last = attributes.flag("channels_last");
-  conv.x_block = attributes.block("session_x_block");
-  conv.y_block = attributes.block("session_y_block");
-  conv.activation = Activation::read(attributes);
 }
 
 Shape DeformAttributes::output_shape(const Inputs& inputs) const {
-  return conv.output(inputs[0], inputs[1]).dims(conv.channels_last);
+  return conv.output(inputs[0], inputs[1]).dims(conv.output_channels_last);
 }
 
 DeformProblem DeformAttributes::problem(const Inputs& inputs) const {
@@ -121,6 +128,8 @@ DeformProblem DeformAttributes::problem(const Inputs& inputs) const {
                        : required_data(inputs[2], "offset", shape);
   problem.offset_layout = offset.layout(conv.channels_last, offset_block);
   if (mask_in_offset) {
+    require(inputs[4].absent(), "input 'mask' must be absent with mask_in_offset = 1, got shape ",
+            inputs[4].shape);
     problem.mask = problem.offset;
     problem.mask_layout = problem.offset_layout;
     problem.mask_logits_at = mask.channels * problem.rank;

@@ -25,19 +25,23 @@ struct DeformProblem {
   // A null offset makes this a plain convolution, which reads one pixel a tap. Bias and mask may be null.
   const void *x, *weights, *offset, *bias, *mask;
   bool constant_weights;
-  // In a CPU session the offset tensor may hold the mask too, as logits that begin at this channel.
+  // Unless this is 0, the offset tensor holds the mask too, as logits that begin at this channel.
   int64_t mask_logits_at;
+  const void* addend;  // Conv3x3 only: null, or like the output, and added before the activation
 };
 
 // The attributes that DeformConv shares with a plain convolution.
 struct ConvAttributes {
+  // Reads the layouts and the activation.
+  static ConvAttributes read(const Attributes& attributes);
+
   ImageShape output(const Tensor& x, const Tensor& weights) const;
   // A plain convolution.
   DeformProblem problem(const Tensor& x, const Tensor& weights, const Tensor& bias) const;
 
   std::vector<int64_t> strides, pads, dilations;  // empty for the default
   int64_t group = 1;
-  bool channels_last = false;
+  bool channels_last = false, output_channels_last = false;
   int64_t x_block = 1, y_block = 1;
   Activation activation;
 

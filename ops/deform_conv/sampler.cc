@@ -1,6 +1,7 @@
 #include "deform_conv/sampler.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "simd/shuffle.h"
 #include "simd/tile.h"
@@ -11,6 +12,10 @@ namespace {
 // To float32 accuracy, in either type.
 template <class Real>
 ONNXSHIFT_INLINE Vec<Real> sigmoid(Vec<Real> x) {
+  if constexpr (sizeof(Real) == 8) {  // the series below has only the accuracy of float32
+    for (int lane = 0; lane < kLanes<Real>; ++lane) x[lane] = 1 / (1 + std::exp(-x[lane]));
+    return x;
+  }
   using Int = IntOf<Real>;
   constexpr int kMantissa = sizeof(Real) == 4 ? 23 : 52;
   constexpr Real kLimit = 30, kRounder = Int{3} << (kMantissa - 1);

@@ -8,12 +8,18 @@ import onnxruntime
 
 import onnxshift
 from tests.graphs.case import Case, opset_of
+from tests.rewriting import every_conv3x3_pays
 
 _VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 HAS_DEFORM_CONV = _VERSION >= (1, 25)
 NEWEST_OPSET = 23 if _VERSION >= (1, 23) else 21
 # These may run the runtime's own DeformConv.
-BUILT_IN_DEFORM_CONV = ("stock", "optimize, without the library", "lower")
+BUILT_IN_DEFORM_CONV = (
+    "stock",
+    "optimize, without the library",
+    "optimize for the CPU, without the library",
+    "lower",
+)
 
 Route = Callable[[], onnxruntime.InferenceSession]
 
@@ -26,12 +32,21 @@ def stock(model: bytes, optimizes: bool = True) -> onnxruntime.InferenceSession:
 
 
 def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
-    """Each runs with the runtime's default optimizations. `lower` takes its options in turn."""
+    """Each runs with the default optimizations. `optimize` and `lower` take their options in turn."""
     model = case.model.SerializeToString()
+
+    for_cpu = turn % 3 == 2
+    optimize = "optimize for the CPU" if for_cpu else "optimize"
 
     @functools.cache
     def optimized() -> bytes:
-        return onnxshift.optimize(model).SerializeToString()
+        if not for_cpu:
+            return onnxshift.optimize(model).SerializeToString()
+        with every_conv3x3_pays():
+            result = onnxshift.optimize(model, target="cpu")
+        tally.update(f"saved {node.op_type}" for node in result.graph.node if node.domain == "ai.onnxshift")
+        # Every other time, the file is made from such a file.
+        return (onnxshift.optimize(result, target="cpu") if turn % 6 == 5 else result).SerializeToString()
 
     def session() -> onnxruntime.InferenceSession:
         started = _start(onnxshift.InferenceSession, model, _options())
@@ -53,16 +68,16 @@ def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
 
     routes = {
         "session": session,
-        "optimize, with the library": lambda: _start(
+        f"{optimize}, with the library": lambda: _start(
             onnxruntime.InferenceSession, optimized(), onnxshift.register(_options())
         ),
-        "optimize, without the library": lambda: stock(optimized()),
+        f"{optimize}, without the library": lambda: stock(optimized()),
         "lower" if deform_conv else "lower, without DeformConv": lowered,
     }
     # Where the original needs the runtime's DeformConv, the function body may too.
     needs_built_in = opset_of(case.model) >= 19 and any(node.op_type == "DeformConv" for node in case.nodes())
     if needs_built_in and not HAS_DEFORM_CONV:
-        del routes["optimize, without the library"]
+        del routes[f"{optimize}, without the library"]
     return routes
 
 

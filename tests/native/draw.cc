@@ -184,7 +184,8 @@ class Drawer {
     const int64_t x_block = block("session_x_block"), channels = round_up(size(1, 36, 150), x_block);
     const int64_t y_block = block("session_y_block"), filters = round_up(size(1, 36, 150), y_block);
     const Shape pads = one_in(2) ? sizes(4, 0, 2, 9) : Shape(4, 1);
-    set("conv_pads", pads);
+    set(alone ? "pads" : "conv_pads", pads);
+    const bool last = flag("channels_last", one_in(3)), y_last = last != flag("transpose_output", one_in(4));
     activation();
     if (!alone) filter(2);
     const auto w = weights({filters, channels, 3, 3}, 0.5 / std::sqrt(channels));
@@ -192,9 +193,9 @@ class Drawer {
     return [=](Job& job) {
       const int64_t images = batch();
       Shape spatial = image_sizes(2);
-      job.inputs = {pixels(dims(images, channels, spatial, false)), w(), bias()};
+      job.inputs = {pixels(dims(images, channels, spatial, last)), w(), bias()};
       for (int a = 0; a < 2; ++a) spatial[a] = std::max<int64_t>(spatial[a] + pads[a] + pads[2 + a] - 2, 1);
-      if (alone) job.inputs.push_back(one_in(2) ? pixels(dims(images, filters, spatial, false)) : Array());
+      if (alone) job.inputs.push_back(one_in(2) ? pixels(dims(images, filters, spatial, y_last)) : Array());
     };
   }
 
@@ -207,7 +208,8 @@ class Drawer {
   Images deform_conv() {
     const int rank = pick({2, 2, 2, 1, 3});
     const bool last = flag("channels_last", one_in(3));
-    const bool logits = session_ && flag("session_mask_in_offset", one_in(2));
+    const bool logits = flag("mask_in_offset", one_in(3));
+    flag("transpose_output", one_in(4));
     const int64_t x_block = block("session_x_block"), channels = round_up(size(1, 24, 160), x_block);
     const int64_t group = one_in(2) ? 1 : divisor(channels), fields = one_in(2) ? 1 : divisor(channels);
     const int64_t y_block = block("session_y_block"), offset_block = block("session_offset_block");

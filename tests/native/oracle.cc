@@ -265,11 +265,13 @@ Image unblock_filters(const Image& stored, int64_t m_block, int64_t c_block) {
 }
 
 Verdict conv(const Node& node) {
-  const Image x = node.image(0, false, node.block("session_x_block"));
+  const bool alone = node.job.op == "Conv3x3", last = node.integer("channels_last", 0, 0, 1);
+  const bool y_last = last != node.integer("transpose_output", 0, 0, 1);
+  const Image x = node.image(0, last, node.block("session_x_block"));
   Image w = node.image(1, false);
-  const Shape pads = node.list("conv_pads", Shape(4, 1), 0, 4096);
+  const Shape pads = node.list(alone ? "pads" : "conv_pads", Shape(4, 1), 0, 4096);
   need(x.rank == 2 && w.batch > 0 && w.shape(false) == Shape{w.batch, x.channels, 3, 3});
-  if (node.job.op == "Conv3x3")
+  if (alone && !last && !y_last)
     w = unblock_filters(w, node.block("session_y_block"), node.block("session_x_block"));
   const Point sizes{windows(x.sizes[0] + pads[0] + pads[2], 3, 1),
                     windows(x.sizes[1] + pads[1] + pads[3], 3, 1), 1};
@@ -278,23 +280,21 @@ Verdict conv(const Node& node) {
     return x.at(n, c, {o[0] + t[0] - pads[0], o[1] + t[1] - pads[1], 0});
   });
   const int64_t block = node.block("session_y_block");
-  if (node.job.op == "ConvBlurPool") {
-    need(!node.integer("channels_last", 0, 0, 1), Verdict::kUnspecified);
+  if (!alone) {
     node.activate(y);
-    return stored(blur(node, y), false, block);
+    return stored(blur(node, y), y_last, block);
   }
   if (node.has(3)) {
-    const Image addend = node.image(3, false, block);
+    const Image addend = node.image(3, y_last, block);
     need(addend.shape(false) == y.shape(false));
     for (size_t i = 0; i < y.data.size(); ++i) y.data[i] += addend.data[i];
   }
   node.activate(y);
-  return stored(y, false, block);
+  return stored(y, y_last, block);
 }
 
 Verdict deform_conv(const Node& node) {
-  const bool last = node.integer("channels_last", 0, 0, 1),
-             logits = node.integer("session_mask_in_offset", 0, 0, 1);
+  const bool last = node.integer("channels_last", 0, 0, 1), logits = node.integer("mask_in_offset", 0, 0, 1);
   const bool xy = node.word("offset_order", {"yx", "xy"}) == "xy";
   const int64_t offset_block = node.block("session_offset_block");
   const Image x = node.image(0, last, node.block("session_x_block")), w = node.image(1, false);
@@ -318,7 +318,8 @@ Verdict deform_conv(const Node& node) {
     return field.shape(false) == Image{rank, x.batch, channels, sizes}.shape(false);
   };
   need(fits(offset, round_up(fields * taps * (rank + logits), offset_block)));
-  const bool masked = !logits && node.has(4);
+  const bool masked = node.has(4);
+  need(!logits || !masked);
   const Image mask = masked ? node.image(4, last) : Image{};
   need(!masked || fits(mask, fields * taps));
 
@@ -347,7 +348,7 @@ Verdict deform_conv(const Node& node) {
   };
   convolve(w, group, node.per_channel(3, w.batch, 0), y, sample);
   node.activate(y);
-  return stored(y, last, node.block("session_y_block"));
+  return stored(y, last != node.integer("transpose_output", 0, 0, 1), node.block("session_y_block"));
 }
 
 // This file is compiled without fused multiply-adds, so positions in `Real` round as specified.

@@ -65,7 +65,7 @@ def test_eight_threads_on_one_session(tmp_path):
             a = ai.onnxshift.ConvBlurPool<kernel_shape=[3, 3], strides=[1, 1]>(input, w)
             b = ai.onnxshift.BlurPool<kernel_shape=[3, 3]>(a)
             c = ai.onnxshift.MaxBlurPool<kernel_shape=[3, 3], max_pads=[0, 0, 1, 1]>(a)
-            offset = ai.onnxshift.ConvBlurPool<kernel_shape=[3, 3], strides=[1, 1]>(c, w)
+            offset = ai.onnxshift.Conv3x3(c, w)
             d = ai.onnxshift.DeformConv<offset_group=4>(b, pair, offset)
             moves = ai.onnxshift.DeformRoIPool<pooled_shape=[2, 2]>(d, boxes)
             output = ai.onnxshift.DeformPSRoIPool<pooled_shape=[2, 2]>(b, boxes, moves)

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from onnxshift.graph.normalize import fix_names
 from onnxshift.opset.bodies.blur_pool import BlurPool, MaxBlurPool
-from onnxshift.opset.bodies.conv_blur_pool import ConvBlurPool
+from onnxshift.opset.bodies.conv3x3 import Conv3x3, ConvBlurPool
 from onnxshift.opset.bodies.deform_attention import DeformAttention
 from onnxshift.opset.bodies.deform_conv import DeformConv, StandardDeformConv
 from onnxshift.opset.bodies.quantized import (
@@ -29,6 +29,7 @@ BODIES: dict[str, onnxscript.OnnxFunction] = {
     "MaxBlurPool": MaxBlurPool,
     "DeformConv": DeformConv,
     "ConvBlurPool": ConvBlurPool,
+    "Conv3x3": Conv3x3,
     "DeformAttention": DeformAttention,
     "DeformRoIPool": DeformRoIPool,
     "DeformPSRoIPool": DeformPSRoIPool,

@@ -55,22 +55,28 @@ def coordinates(sizes):
 
 
 @script(default_opset=op)
-def in_layout(first, last, channels_last: int):
+def output_layout(channels_last: int, transpose_output: int):
+    """1 if a convolution writes channels last."""
+    return op.Abs(op.Constant(value_int=channels_last) - op.Constant(value_int=transpose_output))
+
+
+@script(default_opset=op)
+def in_layout(first, last, channels_last):
     """Picks between two vectors of sizes."""
     return first + (last - first) * channels_last
 
 
 @script(default_opset=op)
-def image_shape(batch, channels, sizes, channels_last: int):
+def image_shape(batch, channels, sizes, channels_last):
     first = op.Concat(batch, channels, sizes, axis=0)
-    return in_layout(first, op.Concat(batch, sizes, channels, axis=0), channels_last=channels_last)
+    return in_layout(first, op.Concat(batch, sizes, channels, axis=0), channels_last)
 
 
 @script(default_opset=op)
-def split_image(x, channels_last: int):
+def split_image(x, channels_last):
     """The channels and the spatial sizes."""
-    channels = in_layout(op.Shape(x, start=1, end=2), op.Shape(x, start=-1), channels_last=channels_last)
-    sizes = in_layout(op.Shape(x, start=2), op.Shape(x, start=1, end=-1), channels_last=channels_last)
+    channels = in_layout(op.Shape(x, start=1, end=2), op.Shape(x, start=-1), channels_last)
+    sizes = in_layout(op.Shape(x, start=2), op.Shape(x, start=1, end=-1), channels_last)
     return channels, sizes
 
 
@@ -98,25 +104,23 @@ def slide(padded, windows, strides):
 
 
 @script(default_opset=op)
-def to_pixels(x, batch, channels, sizes, channels_last: int):
+def to_pixels(x, batch, channels, sizes, channels_last):
     """From either layout to `[N, pixels, C]`. The run fails if `x` has another shape."""
-    expected = image_shape(batch, channels, sizes, channels_last=channels_last)
+    expected = image_shape(batch, channels, sizes, channels_last)
     count = product(sizes) + checked_zero(x, expected)
     first = op.Concat([-1], channels, count, [1], axis=0)
-    either = in_layout(first, op.Concat([-1], [1], count, channels, axis=0), channels_last=channels_last)
+    either = in_layout(first, op.Concat([-1], [1], count, channels, axis=0), channels_last)
     pixels = op.Transpose(op.Reshape(widen(x), either), perm=[0, 2, 1, 3])
     return op.Reshape(pixels, op.Concat([-1], count, channels, axis=0))
 
 
 @script(default_opset=op)
-def from_pixels(pixels, channels, sizes, channels_last: int):
+def from_pixels(pixels, channels, sizes, channels_last):
     """The inverse of `to_pixels`."""
     first = op.Concat([-1], product(sizes), channels, [1], axis=0)
     last = op.Concat([-1], product(sizes), [1], channels, axis=0)
-    y = op.Transpose(
-        op.Reshape(pixels, in_layout(first, last, channels_last=channels_last)), perm=[0, 2, 1, 3]
-    )
-    return op.Reshape(y, image_shape([-1], channels, sizes, channels_last=channels_last))
+    y = op.Transpose(op.Reshape(pixels, in_layout(first, last, channels_last)), perm=[0, 2, 1, 3])
+    return op.Reshape(y, image_shape([-1], channels, sizes, channels_last))
 
 
 @script(default_opset=op)

@@ -15,6 +15,7 @@ from onnxshift.opset.bodies.common import (
     is_named,
     is_present,
     or_default,
+    output_layout,
     product,
     slide,
     split_image,
@@ -55,7 +56,9 @@ def DeformConv(
     offset_group: int,
     offset_scale: float,
     offset_order: str,
+    mask_in_offset: int,
     channels_last: int,
+    transpose_output: int,
     activation: str,
     alpha: float,
     beta: float,
@@ -97,10 +100,19 @@ def DeformConv(
     first_rows = op.Reshape(op.Expand(first_rows, point_shape), [-1])
     origins = op.Unsqueeze(coordinates(counts) * column(step) + column(centre - before), [1, 3])
     origins = op.Reshape(op.Expand(widen(origins), op.Concat(rank, point_shape, axis=0)), [0, -1])
-    moves = to_pixels(offset, batch, fields * tap_count * rank, counts, channels_last)
+    holds_mask = op.Constant(value_int=mask_in_offset)
+    # The run fails if the mask is given twice.
+    depth = fields * tap_count * rank + op.Gather(
+        [0], holds_mask * op.Cast(is_present(mask), to=TensorProto.INT64)
+    )
+    field = to_pixels(offset, batch, depth + holds_mask * fields * tap_count, counts, channels_last)
+    moves = op.Slice(field, [0], depth, [2])
     moves = op.Transpose(op.Reshape(moves, op.Concat([-1], tap_count * rank, axis=0)))
     if is_present(mask):
         gains = to_pixels(mask, batch, fields * tap_count, counts, channels_last)
+        gains = op.Transpose(op.Reshape(gains, op.Concat([-1], tap_count, axis=0)))
+    elif holds_mask > 0:
+        gains = op.Sigmoid(op.Slice(field, depth, depth + depth, [2]))
         gains = op.Transpose(op.Reshape(gains, op.Concat([-1], tap_count, axis=0)))
     else:
         gains = op.Expand(widen(1.0), op.Concat(tap_count, [1], axis=0))
@@ -116,7 +128,7 @@ def DeformConv(
         sums = sums + op.MatMul(samples, op.Gather(matrices, t))
     y = op.Reshape(op.Transpose(sums, perm=[1, 0, 2]), op.Concat([-1], filters, axis=0))
     y = activate(y + or_default(B, 0.0, filters), activation, alpha, beta)
-    return op.CastLike(from_pixels(y, filters, counts, channels_last), X)
+    return op.CastLike(from_pixels(y, filters, counts, output_layout(channels_last, transpose_output)), X)
 
 
 @script(default_opset=op)
@@ -133,12 +145,14 @@ def StandardDeformConv(
     offset_group: int,
     offset_scale: float,
     offset_order: str,
+    mask_in_offset: int,
     channels_last: int,
+    transpose_output: int,
     activation: str,
     alpha: float,
     beta: float,
 ):
-    """Standard DeformConv, then an activation: for channels_last=0, offset_order=yx and offset_scale=1."""
+    """Standard DeformConv, then an activation: for nodes whose other attributes have their defaults."""
     bias = op.CastLike(or_default(B, 0.0, op.Shape(W, end=1)), X)
     if is_present(mask):
         y = op.DeformConv(

@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from onnxshift import opset
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
-from onnxshift.rewrite.lowering import blur_pool, deform_attention, deform_conv, pads
+from onnxshift.rewrite.lowering import blur_pool, conv3x3, deform_attention, deform_conv, pads
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 
@@ -31,10 +31,10 @@ def lower_ir(
     opset.normalize(model)
     model.functions.clear()
     opset.infer_shapes(model)
-    forms, needed, left = _forms(deform_conv), 0, []
+    known, needed, left = forms(deform_conv), 0, []
     for node in opset.our_nodes(model) if nodes is None else nodes:
         out = Emitter(node, can_wrap, slice_pads)
-        if node.op_type in forms and (y := forms[node.op_type](out)) is not None:
+        if node.op_type in known and (y := known[node.op_type](out)) is not None:
             replace_value(node.outputs[0], y)
             needed = max(needed, out.opset)
         elif use_bodies:
@@ -50,7 +50,7 @@ def lower_ir(
     RemoveUnusedOpsetsPass()(model)
 
 
-def _forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
+def forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
     """A form returns None, before it writes anything, to leave a node to its body."""
     return {
         "BlurPool": blur_pool.blur_pool,
@@ -58,4 +58,5 @@ def _forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
         "DeformConv": functools.partial(deform_conv.deform_conv, standard=standard),
         "DeformAttention": deform_attention.deform_attention,
         "ConvBlurPool": blur_pool.conv_blur_pool,
+        "Conv3x3": conv3x3.conv3x3,
     }

@@ -12,18 +12,18 @@ from onnxshift.graph.edit import replace_node
 from onnxshift.graph.read import is_op, static_shape
 from onnxshift.graph.window import ENDLESS
 from onnxshift.opset import written
+from onnxshift.rewrite.lowering.conv3x3 import CONVOLVED, convolve
 from onnxshift.rewrite.lowering.emitter import Emitter
 from onnxshift.rewrite.lowering.pads import SLICED_MODES, extend, wrap_by_gather
 from onnxshift.spec import DOMAIN
 from onnxshift.spec.blur_pool import border_index
 from onnxshift.spec.op import Shape
 
-_CONVOLVED = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _BLUR = ("kernel_shape", "taps", "strides", "pads", "auto_pad", "border")
 
 
 def blur_pool(out: Emitter) -> ir.Value | None:
-    if out.dtype not in _CONVOLVED:
+    if out.dtype not in CONVOLVED:
         return None
     spec, (x, scale, bias) = out.spec, out.inputs
     _, channels, *sizes = out.shape(0, spec.rank + 2)
@@ -34,14 +34,16 @@ def blur_pool(out: Emitter) -> ir.Value | None:
         x = out.op(
             "MaxPool", x, kernel_shape=spec.max_kernel_shape, pads=spec.max_pads, strides=[1] * spec.rank
         )
+    if channels:
+        bias = out.optional_input(2, np.zeros(channels))
     return out.to_layout(out.activate(_blur(out, x, channels, spec.pooled_sizes(tuple(sizes)), scale, bias)))
 
 
 def conv_blur_pool(out: Emitter) -> ir.Value | None:
-    if out.dtype not in _CONVOLVED:
+    if out.dtype not in CONVOLVED:
         return None
     channels, sizes = out.shape(1, 4)[0], out.spec.convolved_sizes(out.shape(0, 4)[2:])
-    return _blur(out, _convolve(out), channels, sizes, None, None)
+    return out.to_layout(_blur(out, _convolve(out), channels, sizes, None, None))
 
 
 def split_convolutions(model: ir.Model) -> None:
@@ -58,7 +60,7 @@ def split_convolutions(model: ir.Model) -> None:
 
 
 def _convolve(out: Emitter) -> ir.Value:
-    return out.activate(out.op("Conv", *out.inputs, kernel_shape=[3, 3], pads=out.spec.conv_pads))
+    return out.activate(convolve(out, out.spec.conv_pads))
 
 
 def _blur(
@@ -71,14 +73,14 @@ def _blur(
 ) -> ir.Value:
     spec = out.spec
     x, padding = _pad(out, x, sizes)
-    convolve = functools.partial(
+    depthwise = functools.partial(
         out.op, "Conv", kernel_shape=spec.kernel_shape, strides=spec.strides, **padding
     )
     taps = functools.reduce(np.multiply.outer, spec.axis_taps)
     filters = np.broadcast_to(taps, (channels or 1, 1, *taps.shape))
     if channels is None:  # `group` cannot be computed, so each plane becomes an image.
         planes = out.op("Reshape", x, out.op("Concat", [-1, 1], out.dims(x, [None] * spec.rank, 2), axis=0))
-        y = convolve(planes, filters)
+        y = depthwise(planes, filters)
         y = out.op(
             "Reshape",
             y,
@@ -90,8 +92,10 @@ def _blur(
     if (values := constant(scale)) is not None:
         filters = filters * values.reshape(per_filter)
     elif scale is not None:
-        return convolve(x, out.op("Mul", filters, out.op("Reshape", scale, per_filter)), bias, group=channels)
-    return convolve(x, filters, bias, group=channels)
+        return depthwise(
+            x, out.op("Mul", filters, out.op("Reshape", scale, per_filter)), bias, group=channels
+        )
+    return depthwise(x, filters, bias, group=channels)
 
 
 def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, Any]]:
@@ -104,8 +108,9 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, A
         return _pad_same(out, x), {}
     pads = spec.pads_for(sizes)
     grown = [max(pad, 0) for pad in pads]
+    in_conv = [0] * 2 * rank
     if spec.border == "zero" and min(pads) >= 0:
-        return x, {"pads": pads}
+        in_conv, grown = grown, in_conv
     for axis, size in enumerate(sizes):
         sides = slice(axis, None, rank)
         too_wide = size is not None and max(grown[sides]) >= size  # Pad does not repeat its rule.
@@ -115,19 +120,19 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, A
         elif (spec.border in SLICED_MODES and too_wide) or (spec.border == "wrap" and not out.can_wrap):
             x = _gather(out, x, axis, size, *map(np.array, grown[sides]))
             grown[sides] = [0, 0]
-    if any(grown):
-        x = _pad_op(out, x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]])
-    if min(pads) < 0:  # After the padding, as the border reads the whole input.
-        starts = [max(-pad, 0) for pad in pads[:rank]]
-        ends = [pad if pad < 0 else ENDLESS for pad in pads[rank:]]
-        x = out.op("Slice", x, starts, ends, range(2, rank + 2))
-    return x, {}
+    x = _pad_op(out, x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]], needed=any(grown))
+    # The crop comes after the padding, as the border reads the whole input.
+    starts = [max(-pad, 0) for pad in pads[:rank]]
+    ends = [pad if pad < 0 else ENDLESS for pad in pads[rank:]]
+    return out.optional(min(pads) < 0, "Slice", x, starts, ends, range(2, rank + 2)), {"pads": in_conv}
 
 
-def _pad_op(out: Emitter, x: ir.Value, pads: Operand) -> ir.Value:
-    if out.spec.border == "wrap":
+def _pad_op(out: Emitter, x: ir.Value, pads: Operand, needed: bool = True) -> ir.Value:
+    if needed and out.spec.border == "wrap":
         out.opset = 19
-    return out.op("Pad", x, pads, mode="constant" if out.spec.border == "zero" else out.spec.border)
+    return out.optional(
+        needed, "Pad", x, pads, mode="constant" if out.spec.border == "zero" else out.spec.border
+    )
 
 
 def _pad_same(out: Emitter, x: ir.Value) -> ir.Value:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.graph.read import static_shape
+from onnxshift.graph.window import ENDLESS
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 # In GridSample's coordinates, this is outside an image of any size.
@@ -26,7 +27,11 @@ def deform_conv(out: Emitter, standard: bool) -> ir.Value | None:
         out.dtype = ir.DataType.FLOAT
         inputs = [value and out.op("Cast", value, to=out.dtype) for value in inputs]
     x, w, offset, bias, mask = inputs
+    if out.dtype == dtype:
+        bias = out.optional_input(3, np.zeros(w_shape[0]))
     x, offset, mask = (value and out.to_channels_first(value) for value in (x, offset, mask))
+    if spec.mask_in_offset:
+        offset, mask = part_field(out, offset, out.inputs[1])
     offset, mask = _standard_order(out, offset, mask, w_shape[2:])
     y = (_standard if standard else _grid_sample)(out, x, w, offset, bias, mask, w_shape)
     y = out.to_layout(out.activate(y))
@@ -37,6 +42,18 @@ def without_wild_points(out: Emitter, grid: ir.Value) -> ir.Value:
     """Runtimes differ on a NaN or huge coordinate in GridSample, so it becomes one that samples zero."""
     is_near = out.op("Less", out.op("Abs", grid), np.array(_OUTSIDE))  # False for NaN.
     return out.op("Where", is_near, grid, np.array(_OUTSIDE))
+
+
+def part_field(out: Emitter, field: ir.Value, w: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The offsets and the mask of a channels-first tensor that holds both."""
+    kernel: Any = (static_shape(w) or (None,) * 3)[2:]
+    if None in kernel:
+        channels = out.op("Slice", out.op("Shape", field), [1], [2])
+        first_logit: Any = out.op("Sub", channels, out.op("Div", channels, [out.spec.rank + 1]))
+    else:
+        first_logit = [out.spec.offset_group * math.prod(kernel) * out.spec.rank]
+    logits = out.op("Slice", field, first_logit, [ENDLESS], [1])
+    return out.op("Slice", field, [0], first_logit, [1]), out.op("Sigmoid", logits)
 
 
 def _standard_order(

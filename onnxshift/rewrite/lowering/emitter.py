@@ -34,30 +34,38 @@ class Emitter(Builder):
             return np.array(known, np.int64)
         return self.op("Slice", self.op("Shape", x), [start], [start + len(known)])
 
+    def optional(
+        self, needed: Any, op_type: str, x: ir.Value, *operands: Operand, **attributes: Any
+    ) -> ir.Value:
+        """A step that only some nodes need. Nodes with it and without can then share a function body."""
+        return self.op(op_type, x, *operands, **attributes) if needed else x
+
+    def optional_input(self, index: int, neutral: np.ndarray) -> Any:
+        """An input or None. In a body that other nodes share, `neutral` stands in for an absent one."""
+        return self.inputs[index]
+
+    @property
+    def output_channels_last(self) -> int:
+        return getattr(self.spec, "output_channels_last", self.spec.channels_last)
+
     def to_channels_first(self, x: ir.Value) -> ir.Value:
-        return self._transposed(x, to_last=False)
+        return self.transposed(x, to_last=False, needed=self.spec.channels_last)
 
     def to_layout(self, y: ir.Value) -> ir.Value:
-        return self._transposed(y, to_last=True)
+        return self.transposed(y, to_last=True, needed=self.output_channels_last)
 
-    def _transposed(self, x: ir.Value, to_last: bool) -> ir.Value:
-        return (
-            self.op("Transpose", x, perm=channel_order(self.spec.rank, to_last))
-            if self.spec.channels_last
-            else x
-        )
+    def transposed(self, x: ir.Value, to_last: bool, needed: Any) -> ir.Value:
+        return self.optional(needed, "Transpose", x, perm=channel_order(self.spec.rank, to_last))
 
     def per_channel(self, vector: ir.Value) -> ir.Value:
         return self.op("Reshape", vector, [-1] + [1] * self.spec.rank)
 
     def activate(self, y: ir.Value) -> ir.Value:
         activation, alpha = self.spec.activation, self.spec.alpha
-        if activation == "relu":
-            return self.op("Relu", y)
-        if activation == "clip":
-            return self.op("Clip", y, np.array(alpha), np.array(self.spec.beta))
         if (
             activation == "leaky_relu" and self.dtype == ir.DataType.DOUBLE
         ):  # ONNX Runtime has no such kernel.
             return self.op("Where", self.op("Less", y, np.array(0.0)), self.op("Mul", y, np.array(alpha)), y)
-        return self.op("LeakyRelu", y, alpha=alpha) if activation == "leaky_relu" else y
+        y = self.optional(activation == "relu", "Relu", y)
+        y = self.optional(activation == "clip", "Clip", y, np.array(alpha), np.array(self.spec.beta))
+        return self.optional(activation == "leaky_relu", "LeakyRelu", y, alpha=alpha)

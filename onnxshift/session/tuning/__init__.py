@@ -10,10 +10,11 @@ import onnxruntime
 
 from onnxshift.graph.read import is_op, static_shape
 from onnxshift.graph.save import data_home
+from onnxshift.rewrite.cpu import fields
 from onnxshift.session.handover import discard, hand_over
 from onnxshift.session.keys import DATA_FOLDER
 from onnxshift.session.runtime import FOLDER_BEATS_PATH, config_entry
-from onnxshift.session.tuning import blocked, compiler, fields, winograd
+from onnxshift.session.tuning import blocked, compiler, winograd
 from onnxshift.session.tuning.compiler import Failure
 
 __all__ = ["MAX_WEIGHT_BYTES", "Failure", "has_convolutions", "tune"]

@@ -14,13 +14,11 @@ from onnxshift.graph.constants import constant
 from onnxshift.graph.edit import append_node, prune, set_attributes, set_input
 from onnxshift.graph.read import attribute, input_at, is_op, producer, static_dim
 from onnxshift.opset import present
+from onnxshift.rewrite.cpu.channels_last import BLURS, is_channels_first_2d, works_on_planes
 from onnxshift.session.tuning.compiler import BLOCKED_DOMAIN
 from onnxshift.spec import DOMAIN
 
 SESSION_DOMAIN = "ai.onnxshift.session"
-_BLURS = ("BlurPool", "MaxBlurPool")
-# With so few channels to an offset, the kernel works on planes.
-_PLANAR_CHANNELS = 2
 # The padded copy of each constant, for each padding, so that nodes go on sharing their weights.
 _Padded = dict[tuple[ir.Value | None, tuple[int, ...]], ir.Value | None]
 
@@ -55,7 +53,7 @@ def remove_reorders(model: ir.Model, block: int) -> None:
     _remove_marks(model)
     padded: _Padded = {}
     for node in _candidates(model):
-        is_blur = node.op_type in _BLURS
+        is_blur = node.op_type in BLURS
         channels = _join_blur(node, block) if is_blur else _join_convolution(node, block, padded)
         if channels is None:
             continue
@@ -86,7 +84,7 @@ def _join_blur(node: ir.Node, block: int) -> int | None:
 def _join_convolution(node: ir.Node, block: int, padded: _Padded) -> int | None:
     """Blocks each side of a convolution that gains by it. Returns the channels if the output is one."""
     channels = (static_dim(node.inputs[1], 1) or 0) * attribute(node, "group", 1)
-    if channels <= _PLANAR_CHANNELS * attribute(node, "offset_group", 1):
+    if works_on_planes(node):
         return None
     filters, wanted = static_dim(node.inputs[1], 0) or 0, _is_wanted_blocked(node.outputs[0])
     blocked, given = _blocked_source(node.inputs[0])
@@ -99,7 +97,7 @@ def _join_convolution(node: ir.Node, block: int, padded: _Padded) -> int | None:
         blocked, channels = _blocked_source(node.inputs[2])
         # Padding would hide a wrong number of channels from the kernel's own check.
         taps = math.prod(static_dim(node.inputs[1], axis) or 0 for axis in (2, 3))
-        per_tap = 2 + attribute(node, "session_mask_in_offset", 0)
+        per_tap = 2 + attribute(node, "mask_in_offset", 0)
         if blocked is not None and channels == attribute(node, "offset_group", 1) * taps * per_tap:
             set_input(node, 2, blocked)
             set_private(node, session_offset_block=block)
@@ -130,7 +128,7 @@ def _pad_weights(node: ir.Node, padding: tuple[int, int], padded: _Padded) -> bo
 def _is_wanted_blocked(value: ir.Value) -> bool:
     """A blur keeps the layout that it is given, so it passes on what its own readers want."""
     return any(
-        _is_reorder(node, "ReorderInput") or (_is_ours(node, *_BLURS) and _is_wanted_blocked(node.outputs[0]))
+        _is_reorder(node, "ReorderInput") or (_is_ours(node, *BLURS) and _is_wanted_blocked(node.outputs[0]))
         for node in value.consumers()
     )
 
@@ -139,9 +137,7 @@ def _candidates(model: ir.Model) -> list[ir.Node]:
     return [
         node
         for node in model.graph
-        if _is_ours(node, *_BLURS, "DeformConv", "ConvBlurPool")
-        and len(attribute(node, "strides", ())) == 2
-        and not attribute(node, "channels_last")
+        if _is_ours(node, *BLURS, "DeformConv", "ConvBlurPool") and is_channels_first_2d(node)
     ]
 
 

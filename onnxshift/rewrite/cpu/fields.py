@@ -1,5 +1,6 @@
 """Has one convolution make a deformable layer's offsets and mask logits, which the kernel reads in place."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -8,23 +9,24 @@ import onnx_ir as ir
 from onnxshift.errors import Declined
 from onnxshift.graph.build import Builder
 from onnxshift.graph.constants import constant, require_constant
-from onnxshift.graph.edit import set_input
+from onnxshift.graph.edit import set_attributes, set_input
 from onnxshift.graph.read import attribute, input_at, is_op, producer, static_dim
 from onnxshift.graph.window import read_window
-from onnxshift.rewrite.journal import Journal, rewrite_each
-from onnxshift.session.tuning.blocked import set_private
+from onnxshift.rewrite.journal import Journal
 from onnxshift.spec import DOMAIN
 
 # A channel, as the Conv that makes it and its filter there.
 _Channel = tuple[ir.Node, int]
 
 
-def merge(model: ir.Model) -> None:
+def merge(model: ir.Model, journal: Journal | None = None) -> None:
     """Covers separate offset and mask convolutions, and one whose result is split."""
-    rewrite_each(model, Journal(), _merge, "DeformConv", domain=DOMAIN)
+    for node in [node for node in model.graph.all_nodes() if is_op(node, "DeformConv", domain=DOMAIN)]:
+        with contextlib.suppress(Declined):  # The layer is ours either way.
+            _merge(node, journal or Journal())
 
 
-def _merge(node: ir.Node, _: Journal) -> None:
+def _merge(node: ir.Node, journal: Journal) -> None:
     if attribute(node, "channels_last") or node.outputs[0].dtype != ir.DataType.FLOAT:
         raise Declined("the layer is not float32 and channels first")
     replaced: set[ir.Node] = set()
@@ -59,7 +61,8 @@ def _merge(node: ir.Node, _: Journal) -> None:
     set_input(node, 4, None)
     if weights is not None:
         set_input(node, 1, weights)
-    set_private(node, session_mask_in_offset=1)
+    set_attributes(node, mask_in_offset=1)
+    journal.fuse(node, "Sigmoid", first=True)
 
 
 def _logits(mask: ir.Value | None, replaced: set[ir.Node]) -> tuple[ir.Value | None, float]:

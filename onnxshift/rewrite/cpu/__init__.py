@@ -1,0 +1,13 @@
+"""The rewrites that pay only on a CPU. Their result is portable, and holds for any processor."""
+
+import onnx_ir as ir
+
+from onnxshift.rewrite.cpu import channels_last, conv3x3, fields
+from onnxshift.rewrite.journal import Journal
+
+
+def apply(model: ir.Model, journal: Journal) -> None:
+    """Follows the other families. Each step makes the nodes that the next one works on."""
+    fields.merge(model, journal)
+    conv3x3.apply(model, journal)
+    channels_last.apply(model)
