@@ -14,6 +14,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 from benchmarks.engines import OURS, STOCK, in_session
 from benchmarks.tables import milliseconds, print_header, print_row
+from models import exporting
 from models import spelled_out as forms
 from onnxshift import models
 from onnxshift.measure.error import relative_error
@@ -23,7 +24,7 @@ _BINOMIAL, _SINC = [1.0, 3, 3, 1], (np.sinc(np.arange(-5.5, 6) / 2) * np.kaiser(
 
 
 def exported(module: torch.nn.Module, *shapes: tuple[int, ...]) -> onnx.ModelProto:
-    return forms.export(module, *map(torch.zeros, shapes))
+    return exporting.export(module, *map(torch.zeros, shapes))
 
 
 def dcnv3(groups: int, side: int) -> onnx.ModelProto:

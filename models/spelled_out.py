@@ -1,9 +1,5 @@
 """PyTorch modules that spell a layer out in standard ops, in the ways that public code does."""
 
-import io
-import warnings
-
-import onnx
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -169,20 +165,3 @@ class BlurThenSlice(nn.Module):
         for taps in (row, row.T) if self.pair else (row.T * row,):
             x = functional.conv2d(x, taps.repeat(self.channels, 1, 1, 1), groups=self.channels)
         return x[:, :, :: self.down, :: self.down]
-
-
-def export(
-    module: nn.Module, *inputs: Tensor, dynamo: bool = False, dynamic: dict[int, str] | None = None
-) -> onnx.ModelProto:
-    """`dynamic` names the axes, of every input, whose sizes are left open."""
-    names = ["input", "offset", "mask"][: len(inputs)]
-    with warnings.catch_warnings(action="ignore"):
-        if dynamo:
-            shapes = dynamic and tuple(dict.fromkeys(dynamic, torch.export.Dim.AUTO) for _ in inputs)
-            settings = {"input_names": names, "dynamic_shapes": shapes, "verbose": False}
-            return torch.onnx.export(module.eval(), inputs, **settings).model_proto
-        file, axes = io.BytesIO(), dynamic and dict.fromkeys(names, dynamic)
-        torch.onnx.export(
-            module.eval(), inputs, file, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17
-        )
-        return onnx.load_from_string(file.getvalue())
