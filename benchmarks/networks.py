@@ -1,38 +1,42 @@
-"""Times whole networks: `python -m benchmarks.networks [--only TEXT]`."""
+"""Times the headline models beside the peers: `python -m benchmarks.networks [--only TEXT]`."""
 
+from pathlib import Path
+
+import onnx
 import typer
 
-from benchmarks.engines import OPENVINO, OURS, STOCK, engines, in_session
+from benchmarks.engines import OPENVINO, OURS, STOCK, engines, in_openvino, read_in_openvino
 from benchmarks.tables import milliseconds, print_header, print_row
-from models import NETWORKS, random_feeds
+from models import FOLDER, HEADLINE, headline_file, random_feeds
+from onnxshift.measure.error import relative_error
 from onnxshift.measure.timing import take_turns
 
+DEFAULT = "OpenVINO's default precision"
+# Rounding grows through a hundred layers with random weights.
+TOLERANCE = 1e-3
 
-def main(threads: int = 2, only: str = "", seconds: float = 1.5) -> None:
-    print_header(
-        "Network",
-        f"{OURS} (ms)",
-        STOCK,
-        OPENVINO,
-        f"Speed-up on {STOCK}",
-        "Plain twin (ms)",
-        "Over the twin",
-    )
-    for name, entry in NETWORKS.items():
+
+def main(threads: int = 2, only: str = "", seconds: float = 1.5, folder: Path = FOLDER) -> None:
+    print_header("Model", f"{OURS} (ms)", STOCK, OPENVINO, "Speed-up", "Error", DEFAULT, "Its error", "From")
+    for name, entry in HEADLINE.items():
         if only not in name:
             continue
-        model = entry.build()
+        model = onnx.load(headline_file(name, folder))
         feeds = random_feeds(model)
-        found = engines(model, feeds, threads, 1e-4)
-        if entry.twin:
-            found["twin"] = in_session(entry.twin(), feeds, threads)
+        found = engines(model, feeds, threads, TOLERANCE)
+        if OPENVINO in found:
+            found[DEFAULT] = in_openvino(read_in_openvino(model), list(feeds.values()), threads, float32=False)
+        expected = found[STOCK]()
+        errors = {each: f"{relative_error(run(), expected):.0e}" for each, run in found.items()}
         times = take_turns(found, seconds)
         print_row(
             name,
             *(milliseconds(times.get(engine)) for engine in (OURS, STOCK, OPENVINO)),
-            f"{times[STOCK] / times[OURS]:.2f}",
-            milliseconds(times.get("twin")),
-            f"{times[OURS] / times['twin']:.2f}" if entry.twin else "",
+            f"{min(times[peer] for peer in (STOCK, OPENVINO) if peer in times) / times[OURS]:.2f}",
+            errors[OURS],
+            milliseconds(times.get(DEFAULT)),
+            errors.get(DEFAULT, ""),
+            entry.source,
         )
 
 

@@ -3,9 +3,11 @@
 import io
 import warnings
 
+import deform_conv2d_onnx_exporter
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
@@ -54,3 +56,9 @@ def export(
             module.eval(), inputs, file, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17
         )
         return onnx.load_from_string(file.getvalue())
+
+
+def register_gather_form(gather_nd: bool = True) -> None:
+    """Has torch's legacy exporter write deformable layers through deform-conv2d-onnx-exporter."""
+    deform_conv2d_onnx_exporter.JitScalarType = JitScalarType  # It looks where torch no longer keeps this.
+    deform_conv2d_onnx_exporter.register_deform_conv2d_onnx_op(gather_nd)

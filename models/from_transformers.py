@@ -1,10 +1,14 @@
 """Architectures from transformers, as modules that take one tensor and give a tuple of tensors."""
 
+import os
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
 from transformers.models.qwen2_5_omni import configuration_qwen2_5_omni, modeling_qwen2_5_omni
+
+# The newer exporter cannot write the assertions that transformers makes on tensors.
+os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"
 
 
 class Outputs(nn.Module):

@@ -1,4 +1,4 @@
-"""A StyleGAN2 generator of ours, after the paper, with `upfirdn2d` spelled out as its PyTorch ports have it."""
+"""A StyleGAN2 generator of ours, with `upfirdn2d` spelled out as its PyTorch ports have it."""
 
 import itertools
 

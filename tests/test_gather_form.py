@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnxshift
-from models import published
 from onnxshift import models
 from onnxshift.graph.build import Builder
 from onnxshift.graph.load import load_model
@@ -235,7 +234,7 @@ def test_the_real_exporter_and_the_tools_after_it(tmp_path, gather_nd, version):
     torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    published.register_gather_form(gather_nd)
+    pytest.importorskip("models.exporting").register_gather_form(gather_nd)
     torch.manual_seed(version)
     conv = torchvision.ops.DeformConv2d(6, 3, (3, 2), (1, 2), (0, 2), (2, 1), groups=3)
     inputs = {

@@ -15,6 +15,7 @@ from onnxshift.graph.parse import Parsed
 from onnxshift.graph.save import to_proto
 from onnxshift.measure.runtime import RuntimeFailure, runtime_errors
 from onnxshift.rewrite import optimize_ir, optimize_with_report
+from onnxshift.rewrite.spelled_out import attention
 from onnxshift.session.screen import screen
 from tests.forms import session
 from tests.rewriting import binomial, build, check, noise, stock
@@ -116,8 +117,24 @@ MISSES = {
 }
 
 
+@pytest.fixture
+def without_attention(monkeypatch):
+    """Attention takes most of what is nearly DCNv3, and the reason is then not shown."""
+    monkeypatch.setattr(attention, "prove", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    "name", ["aligned corners", "one grid entry", "one divisor", "a mask in another order"]
+)
+def test_what_is_nearly_dcnv3_is_attention(name):
+    file, op_type, index, edit, _ = MISSES[name]
+    model, feeds = sample(file)
+    ops, reasons = rewritten(edited(model, op_type, edit, index), feeds)
+    assert "DeformAttention" in ops and "GridSample" not in ops and not reasons
+
+
 @pytest.mark.parametrize("name", MISSES)
-def test_a_near_miss_gets_its_reason(name):
+def test_a_near_miss_gets_its_reason(name, without_attention):
     file, op_type, index, edit, reason = MISSES[name]
     model = edited(sample(file)[0], op_type, edit, index)
     _, report = optimize_with_report(model)
@@ -127,7 +144,7 @@ def test_a_near_miss_gets_its_reason(name):
     assert not screen(Parsed(model.SerializeToString()))
 
 
-def test_a_size_that_tracing_made_constant_is_declined():
+def test_a_size_that_tracing_made_constant_is_declined(without_attention):
     def fix_size(node):
         operand(1, np.tile(np.float32([12, 13]), 18))(node)
 
@@ -245,15 +262,14 @@ def test_a_session_leaves_a_blocked_blur_to_the_runtime():
     assert not report.fused and "its own layout" in report.declined[0].reason
 
 
-def test_attention_and_warps_pass_the_screen_and_get_no_reason():
+def test_a_warp_passes_the_screen_and_gets_no_reason():
     warp = build(
         "t = Transpose<perm=[0,2,3,1]>(flow) g = Add(t, one) s = GridSample(x, g) y = Mul(s, x)",
         inputs=", float[2,2,9,8] flow",
         one=1.0,
     )
-    for model in (warp, sample("msda_gridsample_l2__legacy_static")[0]):
-        assert screen(Parsed(model.SerializeToString()))
-        assert not optimize_with_report(model)[1].declined
+    assert screen(Parsed(warp.SerializeToString()))
+    assert not optimize_with_report(warp)[1].declined
 
 
 BLUR, ROWS = "Conv<group=4>", "Conv<group=4, pads=[0,1,0,1]>"

@@ -88,7 +88,12 @@ def _undisputed(node: ir.Node, data: Sequence[np.ndarray | None], shape: ir.Shap
 
 def _frozen(node: ir.Node, array: np.ndarray | None) -> tuple[np.dtype, bytes] | None:
     if array is not None and is_partial(array):
-        sizes = [size if isinstance(size, int) else _HUGE for size in array.flat]
+        # Expand keeps a size over 1, whatever it is told.
+        own = [
+            static_dim(node.inputs[0], at) if node.op_type == "Expand" else 1 for at in range(-array.size, 0)
+        ]
+        pairs = zip(array.flat, own, strict=True)
+        sizes = [size if isinstance(size, int) else _HUGE if kept in (1, None) else 1 for size, kept in pairs]
         array = np.array(sizes, np.int64) if node.op_type in _TAKE_SIZES else None
     return None if array is None else (array.dtype, array.tobytes())
 

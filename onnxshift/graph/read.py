@@ -61,8 +61,11 @@ def label(node: ir.Node) -> str:
 
 
 def dtype_of(node: ir.Node) -> ir.DataType | None:
-    """For a node whose inputs and outputs have one type: any that is known will do."""
-    return next((v.dtype for v in (*node.inputs, *node.outputs) if v is not None and v.dtype), None)
+    """For a node whose data have one type: any that is known will do. A later int64 input holds sizes."""
+    others = [value for value in node.inputs[1:] if value is not None and value.dtype != ir.DataType.INT64]
+    return next(
+        (v.dtype for v in (*node.inputs[:1], *others, *node.outputs) if v is not None and v.dtype), None
+    )
 
 
 def static_shape(value: ir.Value | None) -> tuple[int | None, ...] | None:

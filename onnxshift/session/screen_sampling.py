@@ -13,7 +13,7 @@ _MAX_NODES = 400
 
 
 def may_sample(nodes: Collection[onnx.NodeProto], producers: Producers) -> bool:
-    """Passes over gathers at chosen indices, as after TopK, and the GridSample of a warp or of attention."""
+    """Passes over gathers at chosen indices, as after TopK, and the GridSample of a warp."""
     corners = [
         node
         for node in nodes
@@ -21,15 +21,16 @@ def may_sample(nodes: Collection[onnx.NodeProto], producers: Producers) -> bool:
         and _reaches(node.input[1], {"Floor"}, _INDEXING, producers)
     ]
     weighted = {name for node in nodes if node.op_type == "Mul" for name in node.input}
-    return len(corners) > 1 or any(
-        _may_be_dcnv3(node, node.output[0] in weighted, producers)
-        for node in nodes
-        if node.op_type == "GridSample"
+    samplers = [node for node in nodes if node.op_type == "GridSample"]
+    sums = [node.input[0] for node in nodes if node.op_type == "ReduceSum"] if samplers else []
+    return (
+        len(corners) > 1
+        or any(_reaches(name, {"GridSample"}, _VIEWS | {"Concat", "Mul"}, producers) for name in sums)
+        or any(_may_be_dcnv3(node, node.output[0] in weighted, producers) for node in samplers)
     )
 
 
 def _may_be_dcnv3(sampler: onnx.NodeProto, is_weighted: bool, producers: Producers) -> bool:
-    """Attention picks a level between its arithmetic and its GridSample."""
     image, grid = sampler.input
     is_padded, is_grouped = (_reaches(image, {op}, _VIEWS, producers) for op in ("Pad", "Transpose"))
     is_computed = _reaches(grid, {"Add", "Div", "Mul", "Sub"}, _VIEWS, producers)

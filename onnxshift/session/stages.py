@@ -18,7 +18,7 @@ from onnxshift.graph.external import OutsideFolderError
 from onnxshift.graph.load import EXTERNAL_FILES, load_model
 from onnxshift.graph.normalize import set_ir_version
 from onnxshift.graph.protos import SMALL_BYTES
-from onnxshift.graph.read import is_op, weight_bytes
+from onnxshift.graph.read import is_op, producer, weight_bytes
 from onnxshift.graph.save import save_model
 from onnxshift.library import register
 from onnxshift.report import Report
@@ -30,6 +30,8 @@ from onnxshift.session import handover, keys, tuning
 from onnxshift.session.options import NO_LAYERS, Request, first_cause
 from onnxshift.session.providers import Target
 from onnxshift.session.runtime import config_entry
+
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 class Unusable(OnnxShiftError):
@@ -71,7 +73,8 @@ def _prepare(
 ) -> Prepared:
     model = _load(request)
     plan = _plan(request, target, model, tuning_failure)
-    # The runtime describes an output as its file does. Where nothing reads one, a stale size does no harm.
+    # The runtime describes an output as its file does. Where nothing reads one, a stale size does no harm,
+    # unless the runtime merges a chain of reshapes into one that has this size.
     declared = {value.name: value.shape for value in model.graph.outputs if not value.uses()}
     was_ours = opset.has_our_nodes(model)
     try:
@@ -107,7 +110,9 @@ def _prepare(
 
 def _declare_outputs(model: ir.Model, shapes: dict[str | None, ir.Shape | None]) -> None:
     for value in model.graph.outputs:
-        value.shape = shapes.get(value.name) or value.shape
+        last = producer(value, *_RESHAPES)
+        if not (last and producer(last.inputs[0], *_RESHAPES)):
+            value.shape = shapes.get(value.name) or value.shape
 
 
 def _load(request: Request) -> ir.Model:

@@ -1,6 +1,7 @@
 """The ways to run a model: stock's, and each of ours."""
 
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Callable
 
@@ -49,7 +50,10 @@ def our_routes(case: Case, turn: int, tally: Counter) -> dict[str, Route]:
         return (onnxshift.optimize(result, target="cpu") if turn % 6 == 5 else result).SerializeToString()
 
     def session() -> onnxruntime.InferenceSession:
-        started = _start(onnxshift.InferenceSession, model, _options())
+        with warnings.catch_warnings():
+            # A session that falls back to the original model gives right results, and would hide the fault.
+            warnings.filterwarnings("error", "The model runs as it is")
+            started = _start(onnxshift.InferenceSession, model, _options())
         tally.update(f"fused {fusion.op_type}" for fusion in started.report.fused)
         tally.update({"declined": len(started.report.declined), "tuned": int(started.report.tuned)})
         return started

@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from onnxshift import reference
 from tests.graphs import bounds, dialects, sampling, windows
 from tests.graphs.bounds import APPROXIMATION, Bounded, exact, monotone
+from tests.graphs.grid_sample import grid_sample, reduce_sum
 
 
 def _ints(given: Bounded | list[int]) -> list[int]:
@@ -123,6 +124,7 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Gather": lambda x, indices, axis=0: x.moved(lambda part: part.take(indices.value, axis)),
     "GlobalAveragePool": lambda x: bounds.mean(x, tuple(range(2, len(x.shape)))),
     "Greater": functools.partial(_compare, np.greater),
+    "GridSample": grid_sample,
     "Identity": lambda x: x,
     "LeakyRelu": _leaky_relu,
     "Max": lambda *parts: monotone(np.maximum, *parts, stores=0),
@@ -133,6 +135,7 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Neg": bounds.negate,
     "Pad": _pad,
     "ReduceMean": lambda x, axes: bounds.mean(x, tuple(_ints(axes))),
+    "ReduceSum": reduce_sum,
     "Relu": lambda x: monotone(lambda part: np.maximum(part, 0), x, stores=0),
     "Reshape": _reshape,
     "Resize": _resize,

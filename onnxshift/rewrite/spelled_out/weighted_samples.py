@@ -1,4 +1,4 @@
-"""GridSample, Mul and ReduceSum: a weighted sum of bilinear samples, as in DCNv3 and deformable attention."""
+"""GridSample, Mul and ReduceSum: a weighted sum of bilinear samples, as in DCNv3."""
 
 from dataclasses import dataclass
 
@@ -44,15 +44,19 @@ def find(sampler: ir.Node) -> tuple[ir.Node, ir.Node] | None:
     return None
 
 
+def require_bilinear(sampler: ir.Node) -> None:
+    if attribute(sampler, "mode", "linear") not in ("linear", "bilinear"):
+        raise Declined("its sampling is not bilinear")
+    if attribute(sampler, "padding_mode", "zeros") != "zeros":
+        raise Declined("it does not sample zeros outside the image")
+
+
 def prove(sizes: Sizes, sampler: ir.Node, loops: Loops) -> WeightedSamples:
     """Raises Mismatch unless the nodes' shapes are those of these loops."""
     if (found := find(sampler)) is None:
         raise Declined("its samples are not multiplied by a mask and then summed")
     product, total = found
-    if attribute(sampler, "mode", "linear") not in ("linear", "bilinear"):
-        raise Declined("its sampling is not bilinear")
-    if attribute(sampler, "padding_mode", "zeros") != "zeros":
-        raise Declined("it does not sample zeros outside the image")
+    require_bilinear(sampler)
     if sizes.listed(total, 1, "axes") not in ([3], [-1]):
         raise Declined("its sum does not run over the samples of one output")
 

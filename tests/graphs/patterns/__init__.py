@@ -5,6 +5,7 @@ It draws its near misses too. Where it does not fit the image, it or a node's ru
 """
 
 from tests.graphs.patterns import (
+    attention,
     blur,
     control,
     deformable,
@@ -34,6 +35,7 @@ PATTERNS = {
     deformable.dcnv3: 1,
     spelled_deformable.dcnv3_grid_sample: 2,
     spelled_deformable.four_gathers: 2,
+    attention.grid_sample_form: 5,
     roi.roi_pool: 0.7,
     roi.position_sensitive_pool: 0.3,
     ordinary.pointwise: 2,
