@@ -18,12 +18,17 @@ Feeds = Mapping[str, np.ndarray]
 OURS, STOCK, OPENVINO = "onnxshift", "ONNX Runtime", "OpenVINO"
 
 
-def in_openvino(model: openvino.Model, inputs: list[np.ndarray], threads: int) -> Engine:
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-        "ENABLE_CPU_PINNING": False,
-    }
+def read_in_openvino(model: onnx.ModelProto) -> openvino.Model:
+    return openvino.Core().read_model(model.SerializeToString())
+
+
+def in_openvino(
+    model: openvino.Model, inputs: list[np.ndarray], threads: int, float32: bool = True
+) -> Engine:
+    """Left to itself, OpenVINO takes bfloat16 on a processor that has it."""
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    if float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
@@ -40,9 +45,7 @@ def engines(model: onnx.ModelProto, feeds: Feeds, threads: int, tolerance: float
     ours = found[OURS]()
     openers = {
         STOCK: lambda: in_session(model, feeds, threads),
-        OPENVINO: lambda: in_openvino(
-            openvino.Core().read_model(model.SerializeToString()), list(feeds.values()), threads
-        ),
+        OPENVINO: lambda: in_openvino(read_in_openvino(model), list(feeds.values()), threads),
     }
     for name, opener in openers.items():
         with contextlib.suppress(RuntimeFailure), runtime_errors():

@@ -25,7 +25,9 @@ def main(threads: int = 2, only: str = "", seconds: float = 1.5, folder: Path = 
         feeds = random_feeds(model)
         found = engines(model, feeds, threads, TOLERANCE)
         if OPENVINO in found:
-            found[DEFAULT] = in_openvino(read_in_openvino(model), list(feeds.values()), threads, float32=False)
+            found[DEFAULT] = in_openvino(
+                read_in_openvino(model), list(feeds.values()), threads, float32=False
+            )
         expected = found[STOCK]()
         errors = {each: f"{relative_error(run(), expected):.0e}" for each, run in found.items()}
         times = take_turns(found, seconds)
