@@ -79,6 +79,31 @@ TABLES = {
     ],
 }
 
+RESAMPLING = {
+    "upsample": [
+        blur((1, 512, 8, 8), 4),
+        blur((1, 512, 16, 16), 4),
+        blur((1, 256, 28, 28), 3, border="reflect"),
+        blur((1, 256, 64, 64), 4),
+        blur((1, 64, 128, 128), 4, border="zero"),
+        blur((1, 3, 256, 256), 4, border="zero"),
+        blur((2, 20, 37, 53), 6, strides=[3, 3]),
+        blur((1, 32, 36, 36), 12, border="zero"),
+        blur((1, 128, 2000), 12),
+        blur((1, 64, 1000), 24, strides=[4]),
+    ],
+    "activation": [
+        blur((1, 768, 100), 12),
+        blur((1, 256, 500), 12),
+        blur((1, 128, 1500), 12),
+        blur((1, 32, 6000), 12),
+        blur((1, 24, 24000), 12),
+        blur((4, 96, 777), 12),
+        blur((1, 128, 1500), 12, activation="leaky_relu", alpha=0.1),
+        blur((1, 64, 2000), 24, ratio=4),
+    ],
+}
+
 
 def random_layers(seed: int, count: int) -> Iterator[Layer]:
     draw = random.Random(seed)

@@ -34,6 +34,7 @@ add_library(onnxshift_problems OBJECT
   conv/problem.cc
   deform_attention/problem.cc
   deform_conv/problem.cc
+  resample/problem.cc
   roi_pool/problem.cc
 )
 
@@ -54,6 +55,9 @@ set(kernel_sources
   deform_conv/image.cc
   deform_conv/plan.cc
   deform_conv/sampler.cc
+  resample/alias_free.cc
+  resample/strips.cc
+  resample/upsample.cc
   roi_pool/cpu.cc
 )
 

@@ -3,7 +3,7 @@ set(ONNXSHIFT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO f
 
 # The tests compile these too, against an emulation of CUDA.
 set(gpu_sources op_table.cc gpu/device.cu gpu/self_check.cc blur_pool/gpu.cu deform_conv/gpu.cu roi_pool/gpu.cu
-    deform_attention/gpu.cu)
+    deform_attention/gpu.cu resample/gpu.cu)
 list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 if(NOT ONNXSHIFT_CUDA)

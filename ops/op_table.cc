@@ -7,6 +7,7 @@
 #include "conv/gpu.h"
 #include "deform_attention/gpu.h"
 #include "deform_conv/gpu.h"
+#include "resample/gpu.h"
 #include "roi_pool/gpu.h"
 #define CPU_ONLY(...) nullptr, nullptr, false
 #define CPU_AND_CUDA(...) make<__VA_ARGS__>, trials_of<__VA_ARGS__>, true
@@ -15,6 +16,7 @@
 #include "conv/cpu.h"
 #include "deform_attention/cpu.h"
 #include "deform_conv/cpu.h"
+#include "resample/cpu.h"
 #include "roi_pool/cpu.h"
 #define CPU_ONLY(...) make<__VA_ARGS__>, nullptr, false
 #define CPU_AND_CUDA(...) make<__VA_ARGS__>, nullptr, true
@@ -43,6 +45,11 @@ std::vector<Op> ops() {
        infer<AttentionAttributes>, CPU_AND_CUDA(AttentionKernel)},
       {kDomain, "Conv3x3", floats, {{"X", T}, {"W", T}, {"B", T, kOptional}, {"addend", T, kOptional}}, T, 0,
        infer<Conv3x3Attributes>, CPU_AND_CUDA(Conv3x3Kernel), kTunable},
+      {kDomain, "BlurUpsample", floats, {{"X", T}, {"scale", T, kOptional}, {"bias", T, kOptional}}, T, 0,
+       infer<UpsampleAttributes>, CPU_AND_CUDA(UpsampleKernel), kTunable},
+      {kDomain, "AliasFreeActivation", floats,
+       {{"X", T}, {"frequency", T, kOptional}, {"amplitude", T, kOptional}}, T, 0,
+       infer<AliasFreeAttributes>, CPU_AND_CUDA(AliasFreeKernel)},
       {kDomain, "DeformRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
        infer<RoiAttributes, false>, CPU_AND_CUDA(RoiKernel, false)},
       {kDomain, "DeformPSRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 
-from onnxshift.cases import blur_pool, conv3x3, deform_attention, deform_conv, quantized, roi_pool
+from onnxshift.cases import blur_pool, conv3x3, deform_attention, deform_conv, quantized, resample, roi_pool
 from onnxshift.cases.case import TF32_TOLERANCE, Case
 from onnxshift.errors import OnnxShiftError
 
@@ -18,6 +18,8 @@ _MODULES = {
     "ConvBlurPool": blur_pool,
     "Conv3x3": conv3x3,
     "DeformAttention": deform_attention,
+    "BlurUpsample": resample,
+    "AliasFreeActivation": resample,
     "DeformRoIPool": roi_pool,
     "DeformPSRoIPool": roi_pool,
     "QuantizedDeformConv": quantized,

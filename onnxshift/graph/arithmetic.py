@@ -166,8 +166,9 @@ def _tile(_: ir.Node, x: np.ndarray, repeats: np.ndarray) -> np.ndarray:
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": np.abs, "Add": np.add, "Ceil": np.ceil, "Div": _divide, "Equal": np.equal, "Floor": np.floor,
-    "Greater": np.greater, "Less": np.less, "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not,
-    "Reciprocal": np.reciprocal, "Sqrt": np.sqrt, "Sub": np.subtract, "Where": np.where,
+    "Exp": np.exp, "Greater": np.greater, "Less": np.less, "Mul": np.multiply, "Neg": np.negative,
+    "Not": np.logical_not, "Reciprocal": np.reciprocal, "Sqrt": np.sqrt, "Sub": np.subtract,
+    "Where": np.where,
     "Max": lambda *operands: functools.reduce(np.maximum, operands),
     "Min": lambda *operands: functools.reduce(np.minimum, operands),
     "Pow": lambda x, y: np.power(x, y).astype(x.dtype),

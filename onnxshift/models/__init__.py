@@ -23,13 +23,16 @@ from onnxshift.models._layers import (
 )
 from onnxshift.models._net import Feature, Net, example_inputs
 from onnxshift.models._networks import birefnet_pyramid, centernet_neck, mobilenet_v2, resnet
+from onnxshift.models._resample import alias_free_activation, blur_upsample
 from onnxshift.models._roi import deform_ps_roi_pool, deform_roi_pool
 
 __all__ = [
     "Feature",
     "Net",
+    "alias_free_activation",
     "birefnet_pyramid",
     "blur_pool",
+    "blur_upsample",
     "centernet_neck",
     "conv3x3",
     "conv_blur_pool",

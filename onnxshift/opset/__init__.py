@@ -7,7 +7,7 @@ function. `attach` finishes a model from either. onnxscript is imported only whe
 import importlib
 from typing import Any
 
-from onnxshift.opset._authoring import attach, blur_attributes, make_node
+from onnxshift.opset._authoring import alias_free_attributes, attach, blur_attributes, make_node
 from onnxshift.opset._embed import embed, inline_body, nested_nodes, uses_standard_deform_conv
 from onnxshift.opset._nodes import (
     BODY_OPSET,
@@ -27,6 +27,7 @@ __all__ = [
     "BODY_OPSET",
     "DOMAIN",
     "VERSION",
+    "alias_free_attributes",
     "attach",
     "binomial",
     "blur_attributes",

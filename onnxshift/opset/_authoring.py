@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxshift.errors import OnnxShiftError
@@ -11,6 +12,7 @@ from onnxshift.graph.save import to_proto
 from onnxshift.opset._embed import embed
 from onnxshift.opset._nodes import written
 from onnxshift.spec import DOMAIN, spec_of
+from onnxshift.spec.op import MAX_KERNEL
 
 _FRAMEWORKS = ("antialiased-cnns", "timm", "kornia", "tensorflow")
 
@@ -55,3 +57,27 @@ def blur_attributes(
         window, before, after = {"timm": (3, 1, 1), "tensorflow": (2, 0, 1)}.get(framework, (2, 0, 0))
         attributes |= {"max_kernel_shape": [window] * rank, "max_pads": [before] * rank + [after] * rank}
     return attributes
+
+
+def alias_free_attributes(size: int = 12, ratio: int = 2) -> dict[str, Any]:
+    """The attributes of AliasFreeActivation that resample as BigVGAN does, with a Kaiser-windowed sinc."""
+    if not 1 <= ratio <= size <= MAX_KERNEL:
+        raise OnnxShiftError(
+            f"expected 1 <= ratio <= size <= {MAX_KERNEL}, got ratio {ratio} and size {size}"
+        )
+    # Kaiser's formulas, for a transition band that reaches 0.6 / ratio to either side of the cutoff.
+    decibels = 2.285 * (size // 2 - 1) * np.pi * 2.4 / ratio + 7.95
+    excess = max(decibels - 21, 0)
+    shape = 0.1102 * (decibels - 8.7) if decibels > 50 else 0.5842 * excess**0.4 + 0.07886 * excess
+    taps = np.kaiser(size, shape) * np.sinc((np.arange(size) - (size - 1) / 2) / ratio)
+    taps, pad = taps / taps.sum(), size // ratio - 1
+    blur = {"kernel_shape": [size], "taps": taps.tolist(), "strides": [ratio], "border": "edge"}
+    return (
+        blur
+        | {f"up_{name}": value for name, value in blur.items()}
+        | {
+            "up_taps": (taps * ratio).tolist(),
+            "up_pads": [pad, pad],
+            "up_crops": [pad * ratio + (size - ratio + odd) // 2 for odd in (0, 1)],
+        }
+    )

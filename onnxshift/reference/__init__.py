@@ -22,6 +22,7 @@ from onnxshift.reference._quantized import (
     quantized_deform_conv,
     quantized_max_blur_pool,
 )
+from onnxshift.reference._resample import alias_free_activation, blur_upsample
 from onnxshift.reference._roi_pool import deform_ps_roi_pool, deform_roi_pool
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "ConvBlurPool": conv_blur_pool,
     "Conv3x3": conv3x3,
     "DeformAttention": deform_attention,
+    "BlurUpsample": blur_upsample,
+    "AliasFreeActivation": alias_free_activation,
     "DeformRoIPool": deform_roi_pool,
     "DeformPSRoIPool": deform_ps_roi_pool,
     "QuantizedDeformConv": quantized_deform_conv,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,14 +26,23 @@ def max_blur_pool(
 
 
 def compute(op: BlurPool, y: np.ndarray, *inputs: Any) -> None:
+    def pool(planes: np.ndarray) -> np.ndarray:
+        return blur(op, dense_max(op, planes) if isinstance(op, MaxBlurPool) else planes)
+
+    resample_planes(op, pool, y, *inputs)
+
+
+def resample_planes(
+    op: Any, resample: Callable[[np.ndarray], np.ndarray], y: np.ndarray, *inputs: Any
+) -> None:
+    """Fills `y` from `resample` of float64 `[channels, spatial...]`, with the scale, bias and activation."""
     x, scale, bias = inputs
     if op.channels_last:
         x, y = np.moveaxis(x, -1, 1), np.moveaxis(y, -1, 1)
     per_channel = (-1,) + (1,) * op.rank
     for channels in blocks(x.shape[1], math.prod(x.shape[2:])):
         for image, out in zip(x[:, channels], y[:, channels], strict=True):
-            planes = image.astype(np.float64, order="C")
-            planes = blur(op, dense_max(op, planes) if isinstance(op, MaxBlurPool) else planes)
+            planes = resample(image.astype(np.float64, order="C"))
             if scale is not None:
                 planes *= scale[channels].reshape(per_channel)
             if bias is not None:

@@ -10,12 +10,12 @@ import onnx_ir as ir
 from onnxshift.errors import Declined
 from onnxshift.graph.build import Builder
 from onnxshift.graph.edit import replace_value, take_over
-from onnxshift.graph.read import attribute, input_at, is_needed, is_op, producer
+from onnxshift.graph.read import attribute, input_at, is_needed, is_op
 from onnxshift.graph.sizes import Sizes
 from onnxshift.graph.window import Padding, Window, read_pad, read_window
 from onnxshift.rewrite import conv_blur_pool
 from onnxshift.rewrite.circular import read_circular
-from onnxshift.rewrite.depthwise import read_depthwise, resembles_blur
+from onnxshift.rewrite.depthwise import read_depthwise, require_float_region, resembles_blur
 from onnxshift.rewrite.fold import CHANNELS
 from onnxshift.rewrite.journal import Journal, rewrite_each
 from onnxshift.rewrite.layout import comes_from, insert_transpose, is_transpose
@@ -60,9 +60,7 @@ def _rewrite(sizes: Sizes, conv: ir.Node, journal: Journal, fuse_blocked: bool) 
     blur, bias, kernel, strides = chain.filter, chain.bias, chain.filter.kernel, chain.strides
     pads = source.padding.sides.ravel().tolist()
     require_supported(dtype, source.max_stage.get("max_kernel_shape", ()), strides + pads, source.x)
-    quantized_next = any(is_op(node, "QuantizeLinear") for node in last.successors())
-    if quantized_next or producer(source.x, "DequantizeLinear"):
-        raise Declined("it is inside a quantized region")
+    require_float_region(source.x, last)
     stock_is_blocked = (
         (dtype, len(kernel), source.padding.border) == (ir.DataType.FLOAT, 2, "zero")
         and len(chain.nodes) == 1

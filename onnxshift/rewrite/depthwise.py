@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxshift.errors import Declined
 from onnxshift.graph.constants import constant, require_constant
-from onnxshift.graph.read import attribute, input_at, producer, static_dim
+from onnxshift.graph.read import attribute, input_at, is_op, producer, static_dim
 from onnxshift.graph.window import Padding, Window, read_window
 from onnxshift.rewrite import filters
 from onnxshift.rewrite.limits import require_supported, without_zeros
@@ -43,6 +43,12 @@ def read_depthwise(conv: ir.Node) -> Depthwise:
     if blur is None:
         raise Declined("the channels do not share one separable filter")
     return Depthwise(window, blur, without_zeros(input_at(conv, 2), channels), channels, dtype)
+
+
+def require_float_region(x: ir.Value, last: ir.Node) -> None:
+    """Takes a layer's input and its last node."""
+    if producer(x, "DequantizeLinear") or any(is_op(node, "QuantizeLinear") for node in last.successors()):
+        raise Declined("it is inside a quantized region")
 
 
 def resembles_blur(conv: ir.Node) -> bool:

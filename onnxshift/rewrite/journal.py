@@ -23,6 +23,10 @@ class Journal:
         own = self._sources.get(node, [])
         self._sources[node] = [*sources, *own] if first else [*own, *sources]
 
+    def sources(self, node: ir.Node) -> list[str]:
+        """The ops whose work `node` does."""
+        return self._sources.get(node, [])
+
     def decline(self, node: ir.Node, reason: str) -> None:
         """Records why `node` stays."""
         self._reasons[node] = reason

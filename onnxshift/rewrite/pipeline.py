@@ -17,6 +17,7 @@ from onnxshift.graph.read import is_op, label
 from onnxshift.graph.save import to_proto
 from onnxshift.report import Refusal, Report
 from onnxshift.rewrite import (
+    alias_free,
     blur,
     conv_blur_pool,
     cpu,
@@ -26,6 +27,7 @@ from onnxshift.rewrite import (
     layout,
     openmmlab,
     spelled_out,
+    upsample,
 )
 from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.lowering import lower_ir
@@ -129,7 +131,9 @@ def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) 
         family(model, journal)
     for domain in domains - _domains(model) - {""}:
         model.opset_imports.pop(domain, None)
+    upsample.apply(model, journal)
     blur.apply(model, journal, fuse_blocked)
+    alias_free.apply(model, journal)
     if fuse_convs:
         conv_blur_pool.apply(model, journal)
     # A batch norm may lie on either side of the Transpose that follows a blur.

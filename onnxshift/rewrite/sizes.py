@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxshift.graph.read import attribute, is_op, static_dim
 from onnxshift.graph.sizes import Sizes, Sketch, slid
+from onnxshift.opset import read_spec
 from onnxshift.spec import DOMAIN
 
 _CONV_PADS = {"Conv3x3": "pads", "ConvBlurPool": "conv_pads"}
@@ -14,6 +15,8 @@ _CONV_PADS = {"Conv3x3": "pads", "ConvBlurPool": "conv_pads"}
 
 class OurSizes(Sizes):
     def sketch(self, node: ir.Node) -> Sequence[Sketch]:
+        if is_op(node, "BlurUpsample", "AliasFreeActivation", domain=DOMAIN):
+            return [self._resampled(node)]
         if not is_op(node, "BlurPool", "MaxBlurPool", "DeformConv", *_CONV_PADS, domain=DOMAIN):
             return super().sketch(node)
         is_deformable = node.op_type == "DeformConv"
@@ -39,3 +42,13 @@ class OurSizes(Sizes):
             padding = kernel[a] - 1 if is_same else sum(attribute(node, "pads")[a::rank])
             sizes[at] = slid(sizes[at], kernel[a], attribute(node, "strides")[a], padding)
         return [sizes]
+
+    def _resampled(self, node: ir.Node) -> Sketch:
+        spec: Any = read_spec(node)
+        up, sizes = getattr(spec, "upsampling", spec), list(self.shape(node.inputs[0]) or ())
+        for a, at in enumerate(range(2 - up.channels_last, 2 - up.channels_last + up.rank)):
+            sizes[at] = sizes[at] * up.strides[a] + up.added(a)
+        if up is not spec:
+            padding = sum(spec.pads) if spec.auto_pad == "NOTSET" else spec.kernel_shape[0] - 1
+            sizes[2] = slid(sizes[2], spec.kernel_shape[0], spec.strides[0], padding)
+        return sizes

@@ -37,7 +37,9 @@ def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
         outside = [copy.copy(tensor) for tensor in protos.all_tensors(model) if protos.is_external(tensor)]
         external.locate(outside, external.homes(source.path, data_folder))
         tensors.update((tensor.name, tensor) for tensor in outside)
-        if any(_may_blur(node, producers, tensors) for node in nodes if node.op_type == "Conv"):
+        if any(
+            _may_blur(node, producers, tensors) for node in nodes if node.op_type in ("Conv", "ConvTranspose")
+        ):
             return None
     except (OSError, LookupError, ValueError, TypeError):
         return None

@@ -13,6 +13,7 @@ from onnxshift.spec.quantized import (
     QuantizedDeformConv,
     QuantizedMaxBlurPool,
 )
+from onnxshift.spec.resample import AliasFreeActivation, BlurUpsample
 from onnxshift.spec.roi_pool import DeformPSRoIPool, DeformRoIPool
 
 DOMAIN = "ai.onnxshift"
@@ -25,6 +26,8 @@ SPECS: dict[str, type[Op]] = {
         DeformConv,
         ConvBlurPool,
         Conv3x3,
+        BlurUpsample,
+        AliasFreeActivation,
         DeformRoIPool,
         DeformPSRoIPool,
         DeformAttention,

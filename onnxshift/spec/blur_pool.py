@@ -38,14 +38,13 @@ def border_index(index: np.ndarray, size: int, border: str) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Blur(ActivatedOp):
-    """The filter, strides and padding that every op with a blur has."""
+class Filtered(ActivatedOp):
+    """The separable filter, strides and border of every op that resamples."""
 
     kernel_shape: Ints = ()
     taps: Floats = ()
     strides: Ints = ()
     pads: Ints = ()
-    auto_pad: str = "NOTSET"
     border: str = "reflect"
 
     @property
@@ -75,8 +74,18 @@ class Blur(ActivatedOp):
             )
         self.check_ints("strides", self.rank, 1, MAX_STEP)
         self.check_ints("pads", 2 * self.rank, -MAX_STEP, MAX_STEP)
-        self.check_choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER")
         self.check_choice("border", "reflect", "edge", "zero", "wrap")
+
+
+@dataclasses.dataclass(frozen=True)
+class Blur(Filtered):
+    """A filter that slides over its padded input."""
+
+    auto_pad: str = "NOTSET"
+
+    def check(self) -> None:
+        super().check()
+        self.check_choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER")
 
     def pads_for(self, sizes: Shape) -> Ints:
         """`pads`, or what `auto_pad` makes of these sizes. An unknown size counts as 1."""

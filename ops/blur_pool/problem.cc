@@ -5,7 +5,6 @@
 #include <numeric>
 
 namespace onnxshift {
-namespace {
 
 std::vector<float> binomial_taps(const std::vector<int64_t>& kernel_shape) {
   std::vector<float> taps;
@@ -19,14 +18,16 @@ std::vector<float> binomial_taps(const std::vector<int64_t>& kernel_shape) {
   return taps;
 }
 
-}  // namespace
+Border read_border(const Attributes& attributes, const char* name) {
+  return Border(attributes.choice(name, {"reflect", "edge", "zero", "wrap"}));
+}
 
 BlurAttributes::BlurAttributes(const Attributes& attributes, bool with_max)
     : kernel_shape(attributes.integers("kernel_shape", 1, kMaxKernel)),
       pads(attributes.integers("pads", -kMaxStep, kMaxStep)),
       taps(attributes.reals("taps")),
       auto_pad(AutoPad(attributes.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER"}))),
-      border(Border(attributes.choice("border", {"reflect", "edge", "zero", "wrap"}))),
+      border(read_border(attributes, "border")),
       channels_last(attributes.flag("channels_last")),
       block(attributes.block("session_block")),
       activation(Activation::read(attributes)) {

@@ -9,6 +9,10 @@ namespace onnxshift {
 
 enum class Border { kReflect, kEdge, kZero, kWrap };
 
+Border read_border(const Attributes& attributes, const char* name);
+// Each axis's taps, which sum to 1, one axis after another.
+std::vector<float> binomial_taps(const std::vector<int64_t>& kernel_shape);
+
 // The pixel that position `index` reads on an axis of `size` pixels, or -1 for a zero.
 ONNXSHIFT_SHARED int border_index(int index, int size, Border border) {
   if (index >= 0 && index < size) return index;

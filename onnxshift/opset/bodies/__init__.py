@@ -19,6 +19,7 @@ from onnxshift.opset.bodies.quantized import (
     QuantizedDeformConv,
     QuantizedMaxBlurPool,
 )
+from onnxshift.opset.bodies.resample import AliasFreeActivation, BlurUpsample
 from onnxshift.opset.bodies.roi_pool import DeformPSRoIPool, DeformRoIPool
 from onnxshift.spec import DOMAIN, SPECS
 
@@ -31,6 +32,8 @@ BODIES: dict[str, onnxscript.OnnxFunction] = {
     "ConvBlurPool": ConvBlurPool,
     "Conv3x3": Conv3x3,
     "DeformAttention": DeformAttention,
+    "BlurUpsample": BlurUpsample,
+    "AliasFreeActivation": AliasFreeActivation,
     "DeformRoIPool": DeformRoIPool,
     "DeformPSRoIPool": DeformPSRoIPool,
     "QuantizedDeformConv": QuantizedDeformConv,

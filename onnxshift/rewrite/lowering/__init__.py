@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from onnxshift import opset
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
-from onnxshift.rewrite.lowering import blur_pool, conv3x3, deform_attention, deform_conv, pads
+from onnxshift.rewrite.lowering import blur_pool, conv3x3, deform_attention, deform_conv, pads, resample
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 
@@ -59,4 +59,6 @@ def forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
         "DeformAttention": deform_attention.deform_attention,
         "ConvBlurPool": blur_pool.conv_blur_pool,
         "Conv3x3": conv3x3.conv3x3,
+        "BlurUpsample": resample.blur_upsample,
+        "AliasFreeActivation": resample.alias_free_activation,
     }

@@ -36,14 +36,14 @@ def blur_pool(out: Emitter) -> ir.Value | None:
         )
     if channels:
         bias = out.optional_input(2, np.zeros(channels))
-    return out.to_layout(out.activate(_blur(out, x, channels, spec.pooled_sizes(tuple(sizes)), scale, bias)))
+    return out.to_layout(out.activate(blur(out, x, channels, spec.pooled_sizes(tuple(sizes)), scale, bias)))
 
 
 def conv_blur_pool(out: Emitter) -> ir.Value | None:
     if out.dtype not in CONVOLVED:
         return None
     channels, sizes = out.shape(1, 4)[0], out.spec.convolved_sizes(out.shape(0, 4)[2:])
-    return out.to_layout(_blur(out, _convolve(out), channels, sizes, None, None))
+    return out.to_layout(blur(out, _convolve(out), channels, sizes, None, None))
 
 
 def split_convolutions(model: ir.Model) -> None:
@@ -63,7 +63,7 @@ def _convolve(out: Emitter) -> ir.Value:
     return out.activate(convolve(out, out.spec.conv_pads))
 
 
-def _blur(
+def blur(
     out: Emitter,
     x: ir.Value,
     channels: int | None,
@@ -71,10 +71,23 @@ def _blur(
     scale: ir.Value | None,
     bias: ir.Value | None,
 ) -> ir.Value:
+    x, padding = pad(out, x, sizes)
+    return convolve_planes(out, "Conv", x, channels, scale, bias, **padding)
+
+
+def convolve_planes(
+    out: Emitter,
+    op_type: str,
+    x: ir.Value,
+    channels: int | None,
+    scale: ir.Value | None,
+    bias: ir.Value | None,
+    **padding: Any,
+) -> ir.Value:
+    """A Conv or ConvTranspose that gives each channel the op's filter."""
     spec = out.spec
-    x, padding = _pad(out, x, sizes)
     depthwise = functools.partial(
-        out.op, "Conv", kernel_shape=spec.kernel_shape, strides=spec.strides, **padding
+        out.op, op_type, kernel_shape=spec.kernel_shape, strides=spec.strides, **padding
     )
     taps = functools.reduce(np.multiply.outer, spec.axis_taps)
     filters = np.broadcast_to(taps, (channels or 1, 1, *taps.shape))
@@ -98,7 +111,7 @@ def _blur(
     return depthwise(x, filters, bias, group=channels)
 
 
-def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, Any]]:
+def pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, Any]]:
     """Applies the border, and returns whatever padding the Conv can do itself."""
     spec, rank = out.spec, out.spec.rank
     if spec.auto_pad != "NOTSET" and None in sizes:
@@ -107,7 +120,7 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, A
             return x, {"auto_pad": spec.auto_pad}
         return _pad_same(out, x), {}
     pads = spec.pads_for(sizes)
-    grown = [max(pad, 0) for pad in pads]
+    grown = [max(width, 0) for width in pads]
     in_conv = [0] * 2 * rank
     if spec.border == "zero" and min(pads) >= 0:
         in_conv, grown = grown, in_conv
@@ -122,8 +135,8 @@ def _pad(out: Emitter, x: ir.Value, sizes: Shape) -> tuple[ir.Value, dict[str, A
             grown[sides] = [0, 0]
     x = _pad_op(out, x, [0, 0, *grown[:rank], 0, 0, *grown[rank:]], needed=any(grown))
     # The crop comes after the padding, as the border reads the whole input.
-    starts = [max(-pad, 0) for pad in pads[:rank]]
-    ends = [pad if pad < 0 else ENDLESS for pad in pads[rank:]]
+    starts = [max(-width, 0) for width in pads[:rank]]
+    ends = [width if width < 0 else ENDLESS for width in pads[rank:]]
     return out.optional(min(pads) < 0, "Slice", x, starts, ends, range(2, rank + 2)), {"pads": in_conv}
 
 

@@ -1,6 +1,7 @@
 """Writes standard nodes in front of one of ours."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from onnxshift.graph.build import Builder, Operand
 from onnxshift.graph.read import channel_order, dtype_of, static_shape
 from onnxshift.opset import present, read_spec
-from onnxshift.spec.op import Shape
+from onnxshift.spec.op import Op, Shape
 
 
 class Emitter(Builder):
@@ -22,6 +23,13 @@ class Emitter(Builder):
         self.inputs: list[Any] = [present(value) for value in node.inputs]
         self.inputs += [None] * (len(self.spec.INPUTS) - len(self.inputs))
         self.opset = 11
+
+    @contextlib.contextmanager
+    def standing_for(self, spec: Op) -> Iterator[None]:
+        """Lets a form write one of its steps as another op would."""
+        own, self.spec = self.spec, spec
+        yield
+        self.spec = own
 
     def shape(self, index: int, rank: int) -> Shape:
         """What is known of an input's shape, channels first."""

@@ -172,8 +172,10 @@ def embedder(source: ir.Model) -> Callable[[ir.Model], ir.Model]:
     has_deform_conv = opset.uses_standard_deform_conv(source)
     tailored = {each.name for each in source.functions.values() if each.doc_string == _MARK}
     general = {node.op_type for node in opset.our_nodes(source)} - tailored
-    if "BlurPool" in general:  # It may take in the Conv before it.
-        general.add("ConvBlurPool")
+    if "BlurPool" in general:  # It may take in the Conv or the upsampling before it.
+        general |= {"ConvBlurPool", "AliasFreeActivation"}
+    if "BlurUpsample" in general:
+        general.add("AliasFreeActivation")
     if not has_deform_conv:  # The file must go on running where the runtime lacks that op.
         general.add("DeformConv")
 
