@@ -24,7 +24,7 @@ ADDEND = 3  # Conv3x3's input that has the layout of the output.
 
 def apply(model: ir.Model, journal: Journal) -> None:
     """Rewrites each blur that reads a Transpose from channels last."""
-    rewrite_each(model, journal, _rewrite, "BlurPool", "MaxBlurPool", domain=DOMAIN)
+    rewrite_each(model, journal, _rewrite, "BlurPool", "MaxBlurPool", "BlurUpsample", domain=DOMAIN)
 
 
 def to_channels_last(model: ir.Model) -> None:
@@ -110,7 +110,8 @@ def _rewrite(blur: ir.Node, journal: Journal) -> None:
         return  # The runtime cancels that pair. Taking one of the two would leave the other in place.
     after = sole_consumer(y)
     cancels = is_transpose(after, rank, True)
-    shrinks = sole_consumer(x) is blur and max(attribute(blur, "strides", [2])) > 1
+    is_strided = blur.op_type != "BlurUpsample" and max(attribute(blur, "strides", [2])) > 1
+    shrinks = is_strided and sole_consumer(x) is blur
     if not cancels and not shrinks:
         return
 

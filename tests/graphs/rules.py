@@ -84,6 +84,16 @@ def _leaky_relu(x, *, alpha=0.01):
     return bounds.add(monotone(lambda part: np.maximum(part, 0), x, stores=0), negative)
 
 
+def _wave(function, x):
+    """A frequency may be folded from several factors. A huge angle may give any value, but no larger one."""
+    x = bounds.rounded(x.value, x.error, x.size, x.dtype, 2)
+    value, error = (
+        function(x.value),
+        np.where(np.isinf(x.error), np.inf, np.minimum(x.error, 2)) + APPROXIMATION,
+    )
+    return bounds.rounded(value, error, np.abs(value) + error, x.dtype)
+
+
 def _softmax(x, *, axis, flattens=False):
     x, axes = x.finite(), tuple(range(axis % len(x.shape), len(x.shape))) if flattens else axis
     shifted = bounds.subtract(x, exact(x.value.max(axes, keepdims=True)))
@@ -116,11 +126,14 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Concat": _concat,
     "Constant": lambda value: exact(numpy_helper.to_array(value)),
     "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "Cos": functools.partial(_wave, np.cos),
     "DeformConv": sampling.deform_conv,
     "DeformPSRoIPool": functools.partial(sampling.roi_pool, reference.deform_ps_roi_pool),
     "DeformRoIPool": functools.partial(sampling.roi_pool, reference.deform_roi_pool),
     "Div": bounds.divide,
     "Equal": functools.partial(_compare, np.equal),
+    "Exp": lambda x: monotone(np.exp, x, stores=8),
     "Gather": lambda x, indices, axis=0: x.moved(lambda part: part.take(indices.value, axis)),
     "GlobalAveragePool": lambda x: bounds.mean(x, tuple(range(2, len(x.shape)))),
     "Greater": functools.partial(_compare, np.greater),
@@ -134,6 +147,7 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Mul": bounds.multiply,
     "Neg": bounds.negate,
     "Pad": _pad,
+    "Pow": lambda x, power: functools.reduce(bounds.multiply, [x] * int(power.value)),
     "ReduceMean": lambda x, axes: bounds.mean(x, tuple(_ints(axes))),
     "ReduceSum": reduce_sum,
     "Relu": lambda x: monotone(lambda part: np.maximum(part, 0), x, stores=0),
@@ -141,6 +155,7 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Resize": _resize,
     "Shape": lambda x, start=0: exact(np.array(x.shape[start:], np.int64)),
     "Sigmoid": bounds.sigmoid,
+    "Sin": functools.partial(_wave, np.sin),
     "Slice": _slice,
     "Softmax": _softmax,
     "Split": _split,

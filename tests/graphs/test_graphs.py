@@ -29,7 +29,7 @@ def test_random_graphs_equal_stock():
         findings += [f"python -m tests.graphs --seed {seed} --count 1: {found}" for found in verdict.findings]
     assert not findings, "\n".join(findings)
     # A clean run means something only if it reached the rewrites, and held them to a bound.
-    for name in ("BlurPool", "MaxBlurPool", "ConvBlurPool", "DeformConv"):
+    for name in ("BlurPool", "MaxBlurPool", "ConvBlurPool", "BlurUpsample", "DeformConv"):
         assert tally[f"fused {name}"] >= 5
     assert tally["saved Conv3x3"] >= 5
     assert tally["declined"] >= 10 and tally["tuned"] >= 10

@@ -1,4 +1,4 @@
-"""Conv and MaxPool, with bounds."""
+"""Conv, ConvTranspose and MaxPool, with bounds."""
 
 import math
 
@@ -33,6 +33,28 @@ def conv(x: Bounded, w: Bounded, bias: Bounded | None = None, *, group=1, kernel
     value, size = apply(w.value, values), apply(w.size, sizes)
     error = apply(w.size, errors) + apply(slack, sizes)
     return with_bias(value, error, size, bias, x.dtype, terms)
+
+
+def conv_transpose(x, w, bias=None, *, strides, pads=None, output_padding=None, auto_pad="", **others):
+    """A depthwise one, as a Conv of the input with zeros between its pixels."""
+    kernel, rank = np.array(w.shape[2:]), len(strides)
+    reach = (kernel - 1) * others.get("dilations", 1)
+    crops = np.reshape(pads or [0] * 2 * rank, (2, rank))
+    if auto_pad.startswith("SAME"):
+        if (total := reach + 1 - strides).min() < 0:
+            raise ValueError("versions of the runtime disagree")
+        crops = np.array([before := (total + (auto_pad == "SAME_LOWER")) // 2, total - before])
+    sides = reach - crops + [[0] * rank, output_padding or [0] * rank]
+
+    def spread(part: np.ndarray) -> np.ndarray:
+        zeros = np.zeros([*part.shape[:2], *(np.subtract(part.shape[2:], 1) * strides + 1)])
+        zeros[(..., *(slice(None, None, stride) for stride in strides))] = part
+        grown = np.pad(zeros, [(0, 0), (0, 0), *np.maximum(sides, 0).T])
+        return pad(grown, np.pad(np.minimum(sides, 0), [(0, 0), (2, 0)]).ravel().tolist(), "constant", 0)
+
+    return conv(
+        x.moved(spread), w.moved(lambda part: np.flip(part, tuple(range(2, 2 + rank)))), bias, **others
+    )
 
 
 def with_bias(value, error, size, bias: Bounded | None, dtype: np.dtype, terms: int) -> Bounded:

@@ -18,7 +18,7 @@ def bare_blur(g: Builder, x: str, is_plain: bool = False) -> str:
     kernel = draw_kernel(g)
     if g.chance(0.3):
         return filtered(g, x, kernel, is_plain, **window_padding(g, kernel))
-    x = _circular(g, x, kernel) if g.chance(0.2) else padded(g, x, kernel)
+    x = circular(g, x, kernel) if g.chance(0.2) else padded(g, x, kernel)
     if g.chance(0.08):
         x = padded(g, x, kernel)
     if g.chance(0.08):
@@ -84,7 +84,7 @@ def padded(g: Builder, x: str, kernel: list[int], first_axis: int = 2) -> str:
     return g.op("Pad", x, pads.ravel(), fill, mode=mode)
 
 
-def _circular(g: Builder, x: str, kernel: list[int]) -> str:
+def circular(g: Builder, x: str, kernel: list[int]) -> str:
     """Legacy torch's wrap border."""
     for axis, size in enumerate(kernel, 2):
         before, after = (size - 1) // 2, size // 2
@@ -98,7 +98,10 @@ def _circular(g: Builder, x: str, kernel: list[int]) -> str:
     return x
 
 
-def filtered(g: Builder, x: str, kernel: list[int], is_plain: bool = False, **padding) -> str:
+def blur_weights(
+    g: Builder, x: str, kernel: list[int], is_plain: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The filters and the bias."""
     channels = g.channels(x)
     taps = [np.array([math.comb(size - 1, i) for i in range(size)]) / 2 ** (size - 1) for size in kernel]
     if g.chance(0.25):
@@ -109,13 +112,18 @@ def filtered(g: Builder, x: str, kernel: list[int], is_plain: bool = False, **pa
     if g.chance(0.08):
         weights.flat[g.random.randrange(weights.size)] *= g.pick(0, 1.02, 1 + 2000 * np.finfo(g.dtype).eps)
     bias = g.normal([channels]) * g.pick(0, 1, 1) if not is_plain and g.chance(0.25) else None
+    return weights, bias
+
+
+def filtered(g: Builder, x: str, kernel: list[int], is_plain: bool = False, **padding) -> str:
+    weights, bias = blur_weights(g, x, kernel, is_plain)
     is_dilated = g.chance(0.04) and not (padding.get("auto_pad") or "").startswith("SAME")
     return g.op(
         "Conv",
         x,
         weights,
         bias,
-        group=channels,
+        group=g.channels(x),
         kernel_shape=g.pick(None, kernel),
         strides=g.per_axis(*[2] * 6, 1, 1, 1, 1, 3, 4) if g.chance(0.95) else None,
         dilations=g.per_axis(2) if is_dilated else g.pick(None, [1] * g.rank),

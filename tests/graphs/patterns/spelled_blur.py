@@ -22,30 +22,30 @@ def blur_then_slices(g: Builder, x: str) -> str:
     x = x if is_pair and pads_each else padded(g, x, kernel)
     for part in g.random.sample(kernels, g.rank) if is_pair else [kernel] * g.pick(1, 1, 1, 1, 2):
         x = padded(g, x, part) if is_pair and pads_each else x
-        x = _slices(g, x, 2, steps=g.pick(1, 1, 1, 2)) if g.chance(0.25) else x
-        x = _reshape(g, x, -1, g.channels(x), *_sizes(g, x, 2)) if g.chance(0.4) else x
+        x = slices(g, x, 2, steps=g.pick(1, 1, 1, 2)) if g.chance(0.25) else x
+        x = reshape(g, x, -1, g.channels(x), *sizes_of(g, x, 2)) if g.chance(0.4) else x
         x = filtered(g, x, part, g.chance(0.7), **(window_padding(g, part) if g.chance(0.15) else {}))
-    return epilogue(g, _slices(g, x, 2, steps=g.pick(2, 2, 1, 3)) if g.chance(0.8) else x)
+    return epilogue(g, slices(g, x, 2, steps=g.pick(2, 2, 1, 3)) if g.chance(0.8) else x)
 
 
 def channels_in_batch(g: Builder, x: str) -> str:
     kernel, channels = draw_kernel(g), g.channels(x)
     depth = g.pick(1, channels)
-    x = to_last(g, x) if depth > 1 else _reshape(g, x, -1, *_sizes(g, x, 2), 1)
+    x = to_last(g, x) if depth > 1 else reshape(g, x, -1, *sizes_of(g, x, 2), 1)
     x = padded(g, x, kernel, first_axis=1)
-    x = _slices(g, x, 1, steps=1) if g.chance(0.3) else x
-    sizes = _sizes(g, x, 1)
+    x = slices(g, x, 1, steps=1) if g.chance(0.3) else x
+    sizes = sizes_of(g, x, 1)
     x = x if g.chance(0.05) else to_first(g, x)  # Without it, the planes mix the channels.
-    x = _reshape(g, x, -1, g.pick(1, 1, 1, 1, channels), *(sizes[::-1] if g.chance(0.05) else sizes))
+    x = reshape(g, x, -1, g.pick(1, 1, 1, 1, channels), *(sizes[::-1] if g.chance(0.05) else sizes))
     y = filtered(g, x, kernel, g.chance(0.8))
-    y = _reshape(g, y, -1, depth, *_sizes(g, y, 2))
-    y = to_first(g, _slices(g, to_last(g, y), 1, steps=2)) if g.chance(0.6) else _slices(g, y, 2, steps=1)
-    y = _reshape(g, y, -1, channels, *_sizes(g, y, 2))
+    y = reshape(g, y, -1, depth, *sizes_of(g, y, 2))
+    y = to_first(g, slices(g, to_last(g, y), 1, steps=2)) if g.chance(0.6) else slices(g, y, 2, steps=1)
+    y = reshape(g, y, -1, channels, *sizes_of(g, y, 2))
     require(all(len(shape) == g.rank + 2 for shape in g.shapes(y)))
     return epilogue(g, y)
 
 
-def _sizes(g: Builder, x: str, first: int) -> list[Any]:
+def sizes_of(g: Builder, x: str, first: int) -> list[Any]:
     """The spatial sizes, each as a list of one."""
     if g.is_static(x) and not g.is_stale and g.chance(0.7):
         return list(g.shapes(x)[0][first : first + g.rank])
@@ -53,7 +53,7 @@ def _sizes(g: Builder, x: str, first: int) -> list[Any]:
     return [g.op("Gather", shape, [axis]) for axis in range(first, first + g.rank)]
 
 
-def _reshape(g: Builder, x: str, *sizes: Any) -> str:
+def reshape(g: Builder, x: str, *sizes: Any) -> str:
     if not any(isinstance(size, str) for size in sizes):
         return g.op("Reshape", x, list(sizes))
     return g.op("Reshape", x, g.op("Concat", *(n if isinstance(n, str) else [n] for n in sizes), axis=0))
@@ -61,13 +61,13 @@ def _reshape(g: Builder, x: str, *sizes: Any) -> str:
 
 def _insert_zeros(g: Builder, x: str) -> str:
     """Mostly none, as where `upfirdn2d` does not upsample."""
-    sizes, up = _sizes(g, x, 2), g.pick(1, 1, 1, 2)
-    y = _reshape(g, x, 0, 0, *(n for size in sizes for n in (size, 1)))
+    sizes, up = sizes_of(g, x, 2), g.pick(1, 1, 1, 2)
+    y = reshape(g, x, 0, 0, *(n for size in sizes for n in (size, 1)))
     y = g.op("Pad", y, [0] * (2 * g.rank + 4) + [0, up - 1] * g.rank)
-    return _reshape(g, y, 0, 0, *(g.op("Mul", n, [up]) if isinstance(n, str) else n * up for n in sizes))
+    return reshape(g, y, 0, 0, *(g.op("Mul", n, [up]) if isinstance(n, str) else n * up for n in sizes))
 
 
-def _slices(g: Builder, x: str, first: int, steps: int) -> str:
+def slices(g: Builder, x: str, first: int, steps: int) -> str:
     cuts = []
     for axis in range(first, first + g.rank):
         end = g.pick(_END, _END, _END, -1, g.shapes(x)[0][axis], g.shapes(x)[0][axis] - 1)
