@@ -28,6 +28,10 @@ _BUILDERS = {
     "DeformConv": lambda n, size, **options: models.deform_conv((n, 37, size, size + 5), 40, **options),
     "ConvBlurPool": lambda n, size, **options: models.conv_blur_pool((n, 37, size, size + 5), 40, **options),
     "Conv3x3": lambda n, size, **options: models.conv3x3((n, 37, size, size + 5), 40, **options),
+    "BlurUpsample": lambda n, size, **options: models.blur_upsample((n, 37, size, size + 5), **options),
+    "AliasFreeActivation": lambda n, size, **options: models.alias_free_activation(
+        (n, 7, 41 * size), **options
+    ),
     "DeformRoIPool": lambda n, size, **options: models.deform_roi_pool(
         (n, 37, size, 33), n * size, **options
     ),
@@ -101,6 +105,8 @@ def _refuse_absurd_nodes():
         ("DeformConv", [image, *zeros((4, 4, 1, 10**5), (1, 2, 5, 5))], {}, "W"),
         ("DeformConv", zeros((0, 1, 2**16, 2**16), (1, 1, 1, 1), (0, 2, 2**16, 2**16)), {}, "X"),
         ("ConvBlurPool", [image, *zeros((64, 4, 3, 3))], blur | {"conv_pads": [4096] * 4}, out_of_memory),
+        ("BlurUpsample", [image], blur | {"strides": [4096] * 2}, out_of_memory),
+        ("BlurUpsample", zeros((0, 1, 1, 2**29)), blur, "once upsampled"),
         ("DeformRoIPool", [image, rois], roi | {"sampling_ratio": 10**9}, "sampling_ratio"),
         ("DeformRoIPool", [image, rois], {"pooled_shape": [2**20] * 2}, "pooled_shape"),
         ("DeformRoIPool", [image, *zeros((10**5, 5))], {"pooled_shape": [1024] * 2}, out_of_memory),
@@ -120,6 +126,7 @@ def test_absurd_nodes_are_refused_under_a_cap():
 def _run_cheap_extremes():
     side, blur = 2**14, {"kernel_shape": [3, 3]}
     rois = np.tile(np.float32([0, -4e6, -4e6, 4e6, 4e6]), (3000, 1))
+    steep = {"kernel_shape": [64], "strides": [4096]}
     extremes = [
         case_of("BlurPool", *zeros((0, 1, 2**20, 2**29)), **blur),
         case_of("MaxBlurPool", *zeros((0, 2**20, 2**29, 2)), **blur, channels_last=1),
@@ -134,6 +141,10 @@ def _run_cheap_extremes():
             pads=[4096] * 4,
         ),
         case_of("ConvBlurPool", *zeros((0, 64, side, side), (64, 64, 3, 3)), **blur),
+        case_of("BlurUpsample", *zeros((1, 2, 1, 1)), **blur, strides=[4096] * 2, crops=[0] * 4),
+        case_of(
+            "AliasFreeActivation", *zeros((1, 2, 9)), **steep, **{f"up_{n}": v for n, v in steep.items()}
+        ),
         case_of("DeformRoIPool", *zeros((1, 3, 20, 20)), rois, pooled_shape=[7, 7]),
         case_of("DeformRoIPool", *zeros((0, 2**15, 2**20, 2**20), (0, 5)), pooled_shape=[1024, 1024]),
         case_of("DeformPSRoIPool", *zeros((0, 4, 2**20, 2**20)), rois, pooled_shape=[2, 2]),

@@ -25,7 +25,7 @@ def transposed(more="", x="x", y="y"):
         transposed('auto_pad="SAME_LOWER"'),
         # The crop is narrower than the filter's reach, so the last outputs read zeros beyond the border.
         f'p = Pad <mode="edge"> (x, pads)  {transposed(x="p", y="t")} '
-        'm = Mul(gain, t)  y = Slice(m, starts, ends, axes)',
+        "m = Mul(gain, t)  y = Slice(m, starts, ends, axes)",
         "t = ConvTranspose <group=4, strides=[3,1]> (x, column) "
         "y = ConvTranspose <group=4, strides=[1,2]> (t, row)",
         f"{transposed(y='t')}  a = Add(t, shift)  y = LeakyRelu(a)",

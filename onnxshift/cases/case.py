@@ -17,7 +17,18 @@ if TYPE_CHECKING:
 DTYPES = ("float32", "float16", "float64")
 _TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "float64": 1e-12, "uint8": 0, "int8": 0}
 TF32_TOLERANCE = _TOLERANCES["float16"]  # The two have the same precision.
-_WEIGHTS = ("W", "w_scale", "w_zero_point", "B", "scale", "bias", "frequency", "amplitude", "level_shapes", "level_starts")
+_WEIGHTS = (
+    "W",
+    "w_scale",
+    "w_zero_point",
+    "B",
+    "scale",
+    "bias",
+    "frequency",
+    "amplitude",
+    "level_shapes",
+    "level_starts",
+)
 
 ACTIVATIONS: dict[str, dict[str, Any]] = {
     "none": {},

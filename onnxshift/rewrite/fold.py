@@ -60,7 +60,17 @@ class Affine:
 
 def apply(model: ir.Model, journal: Journal) -> None:
     """Extends each of our ops that has no activation yet."""
-    rewrite_each(model, journal, _rewrite, "BlurPool", "MaxBlurPool", "BlurUpsample", "DeformConv", "Conv3x3", domain=DOMAIN)
+    rewrite_each(
+        model,
+        journal,
+        _rewrite,
+        "BlurPool",
+        "MaxBlurPool",
+        "BlurUpsample",
+        "DeformConv",
+        "Conv3x3",
+        domain=DOMAIN,
+    )
 
 
 def read_activation(node: ir.Node) -> dict[str, Any] | None:

@@ -33,7 +33,7 @@ def to_channels_last(model: ir.Model) -> None:
     The runtime then cancels these Transposes against those that it puts around its convolutions.
     """
     for node in list(model.graph.all_nodes()):
-        if is_op(node, "BlurPool", "MaxBlurPool", "DeformConv", domain=DOMAIN):
+        if is_op(node, "BlurPool", "MaxBlurPool", "BlurUpsample", "DeformConv", domain=DOMAIN):
             spec: Any = read_spec(node)
             if spec.rank == 2:
                 set_layouts(node, reads_last=True, writes_last=True)

@@ -31,7 +31,8 @@ class Drawer {
 
   std::vector<Job> jobs(int count) {
     const bool spoiled = one_in(6);
-    const Images images = job_.op == "DeformConv"                     ? deform_conv()
+    const Images images = job_.op == "AliasFreeActivation"            ? alias_free()
+                          : job_.op == "DeformConv"                   ? deform_conv()
                           : job_.op.find("Conv") != std::string::npos ? conv()
                           : job_.op.find("RoI") != std::string::npos  ? roi_pool()
                                                                       : blur_pool();
@@ -151,19 +152,46 @@ class Drawer {
     if (one_in(2)) set("strides", sizes(rank, 1, 3, 40));
     if (one_in(2)) set("pads", sizes(2 * rank, -2, 4, 30));
     if (one_in(4)) word("auto_pad", {"SAME_UPPER", "SAME_LOWER"});
-    if (one_in(2)) return;
+    if (one_in(2)) taps("taps", kernel);
+  }
+
+  void taps(const std::string& name, const Shape& kernel) {
     std::vector<float> taps;
     for (int64_t count : kernel) {
       for (double tap : random({count}, 1 / std::sqrt(count), true)) taps.push_back(tap);
     }
-    set("taps", taps);
+    set(name.c_str(), taps);
+  }
+
+  void upsampling(int rank, const std::string& prefix) {
+    const Shape kernel = sizes(rank, 1, pick({4, 12}), rank == 1 ? 64 : 13);
+    set((prefix + "kernel_shape").c_str(), kernel);
+    word((prefix + "border").c_str(), {"reflect", "edge", "zero", "wrap"});
+    if (one_in(2)) set((prefix + "strides").c_str(), sizes(rank, 1, 4, 9));
+    if (one_in(2)) set((prefix + "pads").c_str(), sizes(2 * rank, 0, 4, 30));
+    if (one_in(2)) set((prefix + "crops").c_str(), sizes(2 * rank, -3, 6, 30));
+    if (one_in(2)) taps(prefix + "taps", kernel);
+  }
+
+  Images alias_free() {
+    const int64_t channels = size(1, 4, 20);
+    upsampling(1, "up_");
+    filter(1);
+    activation();
+    const auto frequency = weights({channels}, 1.5, !one_in(3)),
+               amplitude = weights({channels}, 1, one_in(2));
+    return [=](Job& job) {
+      const int64_t images = batch(), length = size(1, 40, 255);
+      job.inputs = {pixels({images, channels, length * pick({1, 1, 1, 11})}), frequency(), amplitude()};
+    };
   }
 
   Images blur_pool() {
-    const int rank = pick({2, 2, 1, 3});
+    const bool grows = job_.op == "BlurUpsample";
+    const int rank = pick({2, 2, 1, grows ? 2 : 3});
     const bool last = flag("channels_last", one_in(3));
     const int64_t multiple = block("session_block"), channels = round_up(size(1, 20, 150), multiple);
-    filter(rank);
+    grows ? upsampling(rank, "") : filter(rank);
     activation();
     if (job_.op == "MaxBlurPool" && !one_in(3)) {
       const Shape window = sizes(rank, 1, 3, 9);

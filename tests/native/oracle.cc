@@ -165,26 +165,40 @@ Image dense_max(const Node& node, const Image& x) {
   return y;
 }
 
+// By default, each axis's binomial filter times its gain.
+std::vector<float> taps_of(const Node& node, const std::string& name, const Shape& kernel,
+                           const Shape& gains) {
+  std::vector<float> binomial;
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    std::vector<double> row(kernel[a]);
+    row[0] = 1;
+    for (int64_t n = 1; n < kernel[a]; ++n) {
+      for (int64_t k = n; k >= 0; --k) row[k] = (row[k] + (k ? row[k - 1] : 0)) / 2;
+    }
+    for (double tap : row) binomial.push_back(float(tap) * float(gains[a]));
+  }
+  const std::vector<float> taps = node.get(name.c_str(), binomial);
+  need(taps.empty() || taps.size() == binomial.size());
+  return taps.empty() ? binomial : taps;
+}
+
+// `rule` is the border's first letter. Under the zero border, the pixel stays outside.
+int64_t bordered(int64_t i, int64_t size, char rule) {
+  const int64_t last = size - 1;
+  if (rule == 'e' || (rule == 'r' && last == 0)) return std::clamp<int64_t>(i, 0, last);
+  if (rule == 'w') return (i + 8192 * size) % size;
+  return rule == 'r' ? last - std::abs(std::abs(i) % (2 * last) - last) : i;
+}
+
 Image blur(const Node& node, const Image& x) {
   const Shape kernel = node.list("kernel_shape", Shape(x.rank, 0), 1, 64);
   const Shape strides = node.list("strides", Shape(x.rank, 2), 1, 4096);
   const std::string rule = node.word("border", {"reflect", "edge", "zero", "wrap"});
   const std::string same = node.word("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER"});
   Shape pads(2 * x.rank);
-  std::vector<float> binomial;
-  for (int a = 0; a < x.rank; ++a) {
-    pads[a] = (kernel[a] - 1) / 2, pads[x.rank + a] = kernel[a] / 2;
-    std::vector<double> row(kernel[a]);
-    row[0] = 1;
-    for (int64_t n = 1; n < kernel[a]; ++n) {
-      for (int64_t k = n; k >= 0; --k) row[k] = (row[k] + (k ? row[k - 1] : 0)) / 2;
-    }
-    binomial.insert(binomial.end(), row.begin(), row.end());
-  }
+  for (int a = 0; a < x.rank; ++a) pads[a] = (kernel[a] - 1) / 2, pads[x.rank + a] = kernel[a] / 2;
   pads = node.list("pads", pads, -4096, 4096);
-  std::vector<float> taps = node.get("taps", binomial);
-  if (taps.empty()) taps = binomial;
-  need(taps.size() == binomial.size());
+  const std::vector<float> taps = taps_of(node, "taps", kernel, Shape(x.rank, 1));
 
   Point window{1, 1, 1}, sizes = window;
   for (int a = 0; a < x.rank; ++a) {
@@ -197,16 +211,12 @@ Image blur(const Node& node, const Image& x) {
     sizes[a] = windows(x.sizes[a] + pads[a] + pads[x.rank + a], kernel[a], strides[a]);
   }
   Image y = x.blank(x.channels, sizes, volume(window));
-  const bool edge = rule == "edge", wrap = rule == "wrap", reflect = rule == "reflect";
   each_point(sizes, [&](const Point& o, int64_t flat) {
     each_point(window, [&](Point p, int64_t) {
       double weight = 1;
       for (int a = 0, first = 0; a < x.rank; first += kernel[a++]) {
         weight *= taps[first + p[a]];
-        int64_t &i = p[a] += o[a] * strides[a] - pads[a], last = x.sizes[a] - 1;
-        if (edge || (reflect && last == 0)) i = std::clamp<int64_t>(i, 0, last);
-        if (wrap) i = (i + 8192 * x.sizes[a]) % x.sizes[a];
-        if (reflect && last > 0) i = last - std::abs(std::abs(i) % (2 * last) - last);
+        p[a] = bordered(p[a] + o[a] * strides[a] - pads[a], x.sizes[a], rule[0]);
       }
       for (int64_t c = 0; c < x.batch * x.channels; ++c)
         y.data[y.plane(0, c) + flat] += weight * x.at(0, c, p);
@@ -215,12 +225,67 @@ Image blur(const Node& node, const Image& x) {
   return y;
 }
 
+Image upsample(const Node& node, const Image& x, const std::string& prefix = "") {
+  need(x.rank <= 2);
+  const auto list = [&](const char* name, const Shape& fallback, int64_t low, int64_t high) {
+    return node.list((prefix + name).c_str(), fallback, low, high);
+  };
+  const Shape kernel = list("kernel_shape", Shape(x.rank, 0), 1, 64),
+              strides = list("strides", Shape(x.rank, 2), 1, 4096);
+  const std::string rule = node.word((prefix + "border").c_str(), {"reflect", "edge", "zero", "wrap"});
+  const std::vector<float> taps = taps_of(node, prefix + "taps", kernel, strides);
+  Shape pads(2 * x.rank), crops = pads;
+  for (int i = 0; i < 2 * x.rank; ++i) pads[i] = (kernel[i % x.rank] - 1) / strides[i % x.rank];
+  pads = list("pads", pads, 0, 4096);
+  for (int i = 0; i < 2 * x.rank; ++i) {
+    const double half = (kernel[i % x.rank] - strides[i % x.rank]) / 2.0;
+    crops[i] = pads[i] * strides[i % x.rank] + (i < x.rank ? std::ceil(half) : std::floor(half));
+  }
+  crops = list("crops", crops, -4096, 4096);
+
+  Point window{1, 1, 1}, padded = window, sizes = window;
+  for (int a = 0; a < x.rank; ++a) {
+    window[a] = kernel[a], padded[a] = x.sizes[a] + pads[a] + pads[x.rank + a];
+    sizes[a] = (padded[a] - 1) * strides[a] + kernel[a] - crops[a] - crops[x.rank + a];
+    need(sizes[a] >= 1);
+  }
+  Image y = x.blank(x.channels, sizes, volume(window));
+  each_point(sizes, [&](const Point& o, int64_t flat) {
+    each_point(window, [&](Point p, int64_t) {
+      double weight = 1;
+      for (int a = 0, first = 0; a < x.rank; first += kernel[a++]) {
+        const int64_t start = o[a] + crops[a] - p[a];
+        if (start < 0 || start % strides[a] || start / strides[a] >= padded[a]) return;
+        weight *= taps[first + p[a]];
+        p[a] = bordered(start / strides[a] - pads[a], x.sizes[a], rule[0]);
+      }
+      for (int64_t c = 0; c < x.batch * x.channels; ++c)
+        y.data[y.plane(0, c) + flat] += weight * x.at(0, c, p);
+    });
+  });
+  return y;
+}
+
+Verdict alias_free(const Node& node) {
+  const Image x = node.image(0, false);
+  need(x.rank == 1);
+  const auto frequency = node.per_channel(1, x.channels, 0), amplitude = node.per_channel(2, x.channels, 1);
+  Image u = upsample(node, x, "up_");
+  for (size_t i = 0; i < u.data.size() && node.has(1); ++i) {
+    const int64_t c = i / u.sizes[0] % u.channels;
+    u.data[i] += amplitude[c] * std::pow(std::sin(frequency[c] * u.data[i]), 2);
+  }
+  node.activate(u);
+  return stored(blur(node, u), false, 1);
+}
+
 Verdict blur_pool(const Node& node) {
   const bool last = node.integer("channels_last", 0, 0, 1);
   const int64_t given_block = node.block("session_block"), block = last ? 1 : given_block;
   const Image x = node.image(0, last, block);
   const auto scale = node.per_channel(1, x.channels, 1), bias = node.per_channel(2, x.channels, 0);
-  Image y = blur(node, node.job.op == "MaxBlurPool" ? dense_max(node, x) : x);
+  Image y = node.job.op == "BlurUpsample" ? upsample(node, x)
+                                          : blur(node, node.job.op == "MaxBlurPool" ? dense_max(node, x) : x);
   for (size_t i = 0; i < y.data.size(); ++i) {
     const int64_t c = i / volume(y.sizes) % y.channels;
     y.data[i] = y.data[i] * scale[c] + bias[c];
@@ -425,7 +490,8 @@ Verdict roi_pool(const Node& node) {
 Verdict judge(const Job& job) {
   const Node node{job};
   try {
-    if (job.op == "BlurPool" || job.op == "MaxBlurPool") return blur_pool(node);
+    if (job.op == "BlurPool" || job.op == "MaxBlurPool" || job.op == "BlurUpsample") return blur_pool(node);
+    if (job.op == "AliasFreeActivation") return alias_free(node);
     if (job.op == "ConvBlurPool" || job.op == "Conv3x3") return conv(node);
     if (job.op == "DeformConv") return deform_conv(node);
     if (job.op == "DeformRoIPool" || job.op == "DeformPSRoIPool") {

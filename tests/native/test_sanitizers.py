@@ -61,11 +61,15 @@ def test_eight_threads_on_one_session(tmp_path):
         every_op (float[N, 8, H, W] input) => (float[R, 2, 2, 2] output)
         <float[8, 8, 3, 3] w = {{{", ".join(["0.01"] * 576)}}},
          float[2, 8, 1, 1] pair = {{{", ".join(["0.1"] * 16)}}},
+         float[1, 2, 3] signal = {{1, 2, 3, 4, 5, 6}},
          float[2, 5] boxes = {{0, 0, 0, 9, 3, 1, 1, 0, 5, 4}}> {{
             a = ai.onnxshift.ConvBlurPool<kernel_shape=[3, 3], strides=[1, 1]>(input, w)
             b = ai.onnxshift.BlurPool<kernel_shape=[3, 3]>(a)
             c = ai.onnxshift.MaxBlurPool<kernel_shape=[3, 3], max_pads=[0, 0, 1, 1]>(a)
-            offset = ai.onnxshift.Conv3x3(c, w)
+            up = ai.onnxshift.BlurUpsample<kernel_shape=[4, 4]>(c)
+            down = ai.onnxshift.BlurPool<kernel_shape=[3, 3]>(up)
+            offset = ai.onnxshift.Conv3x3(down, w)
+            wave = ai.onnxshift.AliasFreeActivation<kernel_shape=[4], up_kernel_shape=[4]>(signal)
             d = ai.onnxshift.DeformConv<offset_group=4>(b, pair, offset)
             moves = ai.onnxshift.DeformRoIPool<pooled_shape=[2, 2]>(d, boxes)
             output = ai.onnxshift.DeformPSRoIPool<pooled_shape=[2, 2]>(b, boxes, moves)

@@ -9,7 +9,7 @@ from onnxshift.graph.read import attribute, dtype_of, is_op, producer, static_di
 from onnxshift.rewrite.layout import ADDEND, set_layouts
 from onnxshift.spec import DOMAIN
 
-BLURS = ("BlurPool", "MaxBlurPool")
+BLURS = ("BlurPool", "MaxBlurPool", "BlurUpsample")
 CONVOLUTIONS = ("Conv3x3", "ConvBlurPool", "DeformConv")
 # With so few channels to an offset, the kernel works on planes.
 _PLANAR_CHANNELS = 2
