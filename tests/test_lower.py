@@ -37,7 +37,8 @@ def models_of(case):
     """Static and dynamic. A dynamic reflection is a Pad, which must be narrower than the image."""
     spec = case.spec
     yield case.model(portable=False)
-    if getattr(spec, "border", "") != "reflect" or not any(word in case.name for word in ("past", "one-")):
+    reflects = "reflect" in (getattr(spec, "border", ""), getattr(spec, "up_border", ""))
+    if not reflects or not any(word in case.name for word in ("past", "one-")):
         yield case.model(dynamic=True)
 
 
@@ -76,6 +77,8 @@ _IN_OPENVINO = (
     "BlurPool-affine-clip-float32",
     "MaxBlurPool-tensorflow-last-float32",
     "ConvBlurPool-resnet-float32",
+    "BlurUpsample-edge-pads-past-image-float32",
+    "AliasFreeActivation-one-sample-float32",
     "DeformConv-uneven-float32",
     "DeformConv-groups-cross-offset-groups-float32",
     "DeformConv-dcnv3-last-float32",

@@ -49,7 +49,7 @@ def _row(*shape: int, **settings: Any) -> dict[str, Any]:
 _BOTH = {"vectors": (True, True)}
 _UPSAMPLE = {
     **{
-        f"{border}-uneven": _row(2, 3, 2, 5, kernel_shape=[5, 7], strides=[3, 2], border=border)
+        f"{border}-pads-past-image": _row(2, 3, 2, 5, kernel_shape=[5, 7], strides=[3, 2], border=border)
         | {"pads": [3, 1, 0, 6], "crops": [2, -3, -1, 4]}
         for border in _BORDERS
     },
@@ -58,7 +58,7 @@ _UPSAMPLE = {
     "tall-and-wide": _row(1, 1, 19, 270, vectors=(True, False), constant=False),
     "one-pixel": _row(3, 5, 1, 1, kernel_shape=[6, 5], vectors=(False, True), **ACTIVATIONS["clip"]),
     "stride-past-taps": _row(1, 2, 3, 11, kernel_shape=[1, 3], strides=[2, 5], **_BOTH),
-    "stride-1": _row(1, 2, 3, 70, kernel_shape=[64, 3], strides=[2, 1]),
+    "taps-past-image": _row(1, 2, 3, 70, kernel_shape=[64, 3], strides=[2, 1]),
     "1d": _row(2, 2, 1100, kernel_shape=[12], border="edge"),
     "1d-by-4": _row(1, 9, 37, kernel_shape=[24], strides=[4], border="wrap", **ACTIVATIONS["relu"]),
     "empty-batch": _row(0, 3, 6, 5),
@@ -75,7 +75,7 @@ _UNFILTERED = {
 }
 _ACTIVATION = {
     **{
-        f"{border}-uneven": _row(2, 3, 5, kernel_shape=[7], pads=[13, -2], border=border, **_BOTH)
+        f"{border}-pads-past-image": _row(2, 3, 5, kernel_shape=[7], pads=[13, -2], border=border, **_BOTH)
         | {"up_kernel_shape": [5], "up_pads": [1, 7], "up_crops": [-2, 3], "up_border": other}
         for border, other in zip(_BORDERS, _BORDERS[::-1], strict=True)
     },
