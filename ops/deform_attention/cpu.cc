@@ -26,20 +26,22 @@ class Tiling {
     count_ = problem.level_count, columns_ = ceil_div(widest, kSide), rows_ = ceil_div(tallest, kSide);
     if (pixels == problem.queries && tiles() >= wanted) return;
     maps_[0] = {0, problem.queries, 1};
-    count_ = 1, columns_ = std::min(wanted, problem.queries), rows_ = 1;
+    count_ = 1, columns_ = std::clamp(wanted, ceil_div(problem.queries, kSide * kSide), problem.queries),
+    rows_ = 1;
   }
 
   int64_t tiles() const { return rows_ * columns_; }
 
-  template <class Visit>
-  ONNXSHIFT_INLINE void each_query(int64_t tile, Visit visit) const {
+  std::vector<int64_t> queries(int64_t tile) const {
     const int64_t row = tile / columns_, column = tile % columns_;
+    std::vector<int64_t> list;
     for (const Map* map = maps_; map < maps_ + count_; ++map) {
       const int64_t left = map->width * column / columns_, right = map->width * (column + 1) / columns_;
       for (int64_t y = map->height * row / rows_, end = map->height * (row + 1) / rows_; y < end; ++y) {
-        for (int64_t x = left; x < right; ++x) visit(map->first + y * map->width + x);
+        for (int64_t x = left; x < right; ++x) list.push_back(map->first + y * map->width + x);
       }
     }
+    return list;
   }
 
  private:
@@ -54,6 +56,7 @@ template <class T>
 struct Query {
   const Corners<RealOf<T>>* corners;
   const RealOf<T>* factors;
+  T *y, *next_y;
   const T* zeros;
   int heads, points, width;
 };
@@ -61,14 +64,18 @@ struct Query {
 // Sums `Count` vectors of each head's channels, from `channel` on. The last vector is moved back to end with
 // the head, unless the head is `Narrow`er than one.
 template <int Count, bool Narrow, class T>
-void blend(const Query<T>& query, int channel, T* y) {
+void blend(const Query<T>& query, int channel) {
   using Real = RealOf<T>;
   constexpr int L = kLanes<Real>, kSums = Count > 2 ? 2 : 4;
   const int width = query.width, last = Narrow ? 0 : std::min(channel + (Count - 1) * L, width - L);
   const auto start = [&](int v) ONNXSHIFT_LAMBDA { return v == Count - 1 ? last : channel + v * L; };
   const uintptr_t zeros = uintptr_t(query.zeros);
   const Corners<Real>* corners = query.corners;
+  T* y = query.y;
+  const int64_t to_next_y = query.next_y - y;
   for (int head = 0, lane = 0; head < query.heads; ++head, y += width) {
+    unroll<Count>([&](auto v)
+                      ONNXSHIFT_LAMBDA { prefetch<kSecondLevel>(uintptr_t(y + to_next_y + start(v))); });
     Vec<Real> sums[kSums][Count] = {};
     for (int left = query.points; left > 0;) {
       const int end = std::min(lane + left, L);
@@ -94,12 +101,12 @@ void blend(const Query<T>& query, int channel, T* y) {
 }
 
 template <class T>
-void blend_all(const Query<T>& query, T* y) {
+void blend_all(const Query<T>& query) {
   constexpr int L = kLanes<RealOf<T>>;
-  if (query.width < L) return blend<1, true>(query, 0, y);
+  if (query.width < L) return blend<1, true>(query, 0);
   for (int channel = 0; channel < query.width; channel += 4 * L) {
     with_constant<1, 2, 3, 4>(ceil_div(query.width - channel, L),
-                              [&](auto count) ONNXSHIFT_LAMBDA { blend<count, false>(query, channel, y); });
+                              [&](auto count) ONNXSHIFT_LAMBDA { blend<count, false>(query, channel); });
   }
 }
 
@@ -117,11 +124,14 @@ void attend(const AttentionProblem& problem, T* y, Runtime& runtime) {
     Corners<Real>* corners = scratch.take<Corners<Real>>(locator.vectors());
     Real* factors = scratch.take<Real>(problem.heads);
     std::fill_n(factors, problem.heads, Real(1));
-    const Query<T> located{corners, factors, zeros, problem.heads, problem.points, problem.width};
-    tiling.each_query(task % tiling.tiles(), [&](int64_t query) ONNXSHIFT_LAMBDA {
-      locator.locate(image, query, corners, factors);
-      blend_all(located, y + (image * problem.queries + query) * channels);
-    });
+    const std::vector<int64_t> queries = tiling.queries(task % tiling.tiles());
+    T* rows = y + image * problem.queries * channels;
+    for (size_t n = 0; n < queries.size(); ++n) {
+      const int64_t query = queries[n], next = queries[std::min(n + 1, queries.size() - 1)];
+      locator.locate(image, query, next, corners, factors);
+      blend_all(Query<T>{corners, factors, rows + query * channels, rows + next * channels, zeros,
+                         problem.heads, problem.points, problem.width});
+    }
   });
 }
 

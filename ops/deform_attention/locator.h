@@ -45,7 +45,7 @@ const PointFacts<Real>* describe_points(const AttentionProblem& problem, Scratch
       const int lane = n % L;
       for (int a = 0; a < 2; ++a) {
         facts.gain[a][lane] = problem.gain(level.size[a]);
-        facts.shift[a][lane] = problem.shift(level.size[a]);
+        facts.shift[a][lane] = problem.shift(level.size[a]) + 1;
         facts.size[a][lane] = level.size[a];
         const PointOperand& operand = a ? problem.scale : problem.reference;
         facts.entry[a][lane] = 2 * (head * operand.head + l * operand.level + point * operand.point);
@@ -63,15 +63,23 @@ struct Opposite {
   static constexpr int source(int lane) { return lane ^ Distance; }
 };
 
-// Every lane gets the combination of all of them.
-template <class Real, int Distance = kLanes<Real> / 2, class Combine>
-ONNXSHIFT_INLINE Vec<Real> across_lanes(Vec<Real> v, Combine combine) {
-  if constexpr (Distance == 0) {
-    return v;
-  } else {
-    return across_lanes<Real, Distance / 2>(combine(v, shuffle<Opposite<Distance>, Real>(v, v)), combine);
+// The first `count` lanes each get the combination of all of them. The others must be neutral.
+template <class Real, int Distance = 1, class Combine>
+ONNXSHIFT_INLINE Vec<Real> across_lanes(Vec<Real> v, int count, Combine combine) {
+  if constexpr (Distance < kLanes<Real>) {
+    if (Distance >= count) return v;
+    return across_lanes<Real, 2 * Distance>(combine(v, shuffle<Opposite<Distance>, Real>(v, v)), count,
+                                            combine);
   }
+  return v;
 }
+
+// Each lane of one half of a vector, followed by itself, or by a lane of the second vector.
+template <int Half, bool Twice>
+struct Widening {
+  static constexpr int L = kLanes<int32_t>;
+  static constexpr int source(int lane) { return Half * L / 2 + lane / 2 + (Twice ? 0 : lane % 2 * L); }
+};
 
 template <class T>
 class Locator {
@@ -97,13 +105,14 @@ class Locator {
 
   int64_t vectors() const { return vectors_; }
 
-  // With a softmax, the weights of each head still lack the factor in `factors`.
-  void locate(int64_t image, int64_t query, Corners<Real>* corners, Real* factors) {
+  // With a softmax, the weights of each head still lack the factor in `factors`. It also fetches the
+  // inputs of the `next` query.
+  void locate(int64_t image, int64_t query, int64_t next, Corners<Real>* corners, Real* factors) {
     const int64_t first = (image * problem_.queries + query) * count_;
     const T* locations = static_cast<const T*>(problem_.locations) + 2 * first;
     const T* weights = static_cast<const T*>(problem_.weights) + first;
-    spread(0, problem_.reference, image, query);
-    spread(1, problem_.scale, image, query);
+    spread(0, problem_.reference, image, query, next);
+    spread(1, problem_.scale, image, query, next);
     const bool softmax = problem_.softmax;
     if (softmax) exponentiate(weights, factors);
     const uint64_t pixel_bytes = sizeof(T) * problem_.heads * problem_.width;
@@ -111,8 +120,12 @@ class Locator {
     const V *reference = operands_[0].values, *scale = operands_[1].values;
     const PointFacts<Real>* all = facts_;
     const Real* shares = shares_;
+    const int64_t ahead = (next - query) * count_ * sizeof(T);
     for (int64_t n = 0, left = count_; left > 0; ++n, left -= L) {
       const PointFacts<Real>& facts = all[n];
+      prefetch<kSecondLevel>(uintptr_t(locations + 2 * n * L) + 2 * ahead);
+      prefetch<kSecondLevel>(uintptr_t(locations + 2 * n * L) + 2 * ahead + L * sizeof(T));
+      prefetch<kSecondLevel>(uintptr_t(weights + n * L) + ahead);
       const V low = load_up_to(locations + 2 * n * L, 2 * left);
       const V high = 2 * left > L ? load_up_to(locations + (2 * n + 1) * L, 2 * left - L) : V{};
       V x = shuffle<Alternate<0>, Real>(low, high), y = shuffle<Alternate<1>, Real>(low, high);
@@ -125,27 +138,30 @@ class Locator {
 
  private:
   struct Side {
-    Ints cell, has_low, has_high;
+    Ints high, has_low, has_high;  // the second neighbour, and whether each is inside
     V fraction;
   };
 
-  // A position that is outside, or NaN, has neither neighbour.
+  // `position` counts from pixel -1, so truncation finds the second neighbour. NaN has neither.
   static ONNXSHIFT_INLINE Side side(V position, V size) {
-    const V outside = splat(Real(-2));
-    position = position > -1 ? position : outside;
-    position = position < size ? position : outside;
-    constexpr int kSign = 8 * sizeof(Real) - 1;
-    const Ints truncated = __builtin_convertvector(position, Ints);
-    const Ints cell = position < 0 ? truncated - 1 : truncated;
-    const V whole = __builtin_convertvector(cell, V);
-    return {cell, ~(cell >> kSign), (Ints(whole + 1 - size) & ~(cell + 1)) >> kSign, position - whole};
+    const V end = size + 1;
+    position = position > V{} ? position : V{};
+    position = position < end ? position : end;
+    const Ints high = __builtin_convertvector(position, Ints);
+    // Signs of differences, which are never -0.
+    const auto less = [](V a, V b) ONNXSHIFT_LAMBDA { return Ints(a - b) >> (8 * sizeof(Real) - 1); };
+    return {high, less(position, end) & ~less(position, splat(Real(1))),
+            less(V{}, position) & less(position, size), position - __builtin_convertvector(high, V)};
   }
 
-  static ONNXSHIFT_INLINE Vec<uint64_t> widened(Ints values, int part) {
-    IntOf<Real> lanes[L];
-    store(lanes, values);
-    return Vec<uint64_t>(
-        __builtin_convertvector(load<kWide * sizeof(Real)>(lanes + part * kWide), Vec<int64_t>));
+  // Half of a mask, or of numbers that are not negative, in 64 bits.
+  template <int Half, bool IsMask>
+  static ONNXSHIFT_INLINE Vec<uint64_t> widened(Ints values) {
+    if constexpr (L == kWide) {
+      return Vec<uint64_t>(values);
+    } else {
+      return Vec<uint64_t>(shuffle<Widening<Half, IsMask>, int32_t>(values, Ints{}));
+    }
   }
 
   static ONNXSHIFT_INLINE void find_corners(const PointFacts<Real>& facts, V x, V y, V share, uint64_t origin,
@@ -156,25 +172,29 @@ class Locator {
     store(corners.weights[1], top * across.fraction);
     store(corners.weights[2], bottom * (1 - across.fraction));
     store(corners.weights[3], bottom * across.fraction);
-    const Ints pixel = down.cell * load(facts.width) + across.cell;
-    unroll<L / kWide>([&](auto part) ONNXSHIFT_LAMBDA {
-      constexpr int kAt = part * kWide;
-      const Vec<uint64_t> left = widened(across.has_low, part), right = widened(across.has_high, part);
-      const Vec<uint64_t> above = widened(down.has_low, part), below = widened(down.has_high, part);
-      const Vec<uint64_t> upper = widened(pixel, part) * pixel_bytes + load(facts.first + kAt) + origin;
-      const Vec<uint64_t> lower = upper + load(facts.row + kAt);
-      store(corners.places[0] + kAt, upper & above & left);
-      store(corners.places[1] + kAt, (upper + pixel_bytes) & above & right);
-      store(corners.places[2] + kAt, lower & below & left);
-      store(corners.places[3] + kAt, (lower + pixel_bytes) & below & right);
+    const Ints last = down.high * load(facts.width) + across.high;
+    unroll<L / kWide>([&](auto half) ONNXSHIFT_LAMBDA {
+      constexpr int kAt = half * kWide;
+      const auto mask = [](Ints inside) ONNXSHIFT_LAMBDA { return widened<kAt / kWide, true>(inside); };
+      const Vec<uint64_t> left = mask(across.has_low), right = mask(across.has_high);
+      const Vec<uint64_t> above = mask(down.has_low), below = mask(down.has_high);
+      const Vec<uint64_t> lower =
+          widened<half, false>(last) * pixel_bytes + (load(facts.first + kAt) + origin);
+      const Vec<uint64_t> upper = lower - load(facts.row + kAt);
+      store(corners.places[0] + kAt, (upper - pixel_bytes) & above & left);
+      store(corners.places[1] + kAt, upper & above & right);
+      store(corners.places[2] + kAt, (lower - pixel_bytes) & below & left);
+      store(corners.places[3] + kAt, lower & below & right);
     });
   }
 
   // Gives each point its entry of `reference` or `scale`, unless the last query had the same.
-  ONNXSHIFT_INLINE void spread(int which, const PointOperand& operand, int64_t image, int64_t query) {
+  ONNXSHIFT_INLINE void spread(int which, const PointOperand& operand, int64_t image, int64_t query,
+                               int64_t next) {
     const T* from = static_cast<const T*>(operand.data) + 2 * (image * operand.image + query * operand.query);
     if (from == operands_[which].source) return;
     operands_[which].source = from;
+    prefetch<kSecondLevel>(uintptr_t(from + 2 * (next - query) * operand.query));
     V* to = operands_[which].values;
     const int64_t count = 2 * operand.pairs, vectors = vectors_;
     const PointFacts<Real>* all = facts_;
@@ -195,27 +215,31 @@ class Locator {
     }
   }
 
-  // The softmax of each head, but for the division.
+  // The softmax of each head, but for the division. Short loops let the processor overlap the heads.
   ONNXSHIFT_INLINE void exponentiate(const T* logits, Real* factors) {
     constexpr Real kNothing = -std::numeric_limits<Real>::infinity(), kLeast = sizeof(Real) == 4 ? -87 : -708;
-    const int points = problem_.points, heads = problem_.heads;
+    const int points = problem_.points, heads = problem_.heads, whole = (points - 1) / L * L;
     V lane{};
     unroll<L>([&](auto i) ONNXSHIFT_LAMBDA { lane[int(i)] = i; });
-    const auto larger = [](V a, V b) ONNXSHIFT_LAMBDA { return a > b ? a : b; };
+    const V rest = splat(Real(points - whole));
     Real* shares = shares_;
     for (int head = 0; head < heads; ++head, logits += points, shares += points) {
-      const auto read = [&](int k) ONNXSHIFT_LAMBDA {
-        return lane < Real(points - k) ? load_up_to(logits + k, points - k) : splat(kNothing);
-      };
-      V most = read(0), sum{};
-      for (int k = L; k < points; k += L) most = larger(most, read(k));
-      most = across_lanes<Real>(most, larger);
-      for (int k = 0; k < points; k += L) {
-        const V below = read(k) - most, share = below < kLeast ? V{} : exponential<Real>(below);
-        store(shares + k, share);  // The next head overwrites the spare lanes.
-        sum += share;
-      }
-      factors[head] = 1 / across_lanes<Real>(sum, [](V a, V b) ONNXSHIFT_LAMBDA { return a + b; })[0];
+      const auto larger = [](V a, V b) ONNXSHIFT_LAMBDA { return a > b ? a : b; };
+      const V last = load_up_to(logits + whole, points - whole);
+      V most = lane < rest ? last : splat(kNothing);
+      for (int k = 0; k < whole; k += L) most = larger(most, load(logits + k));
+      most = across_lanes<Real>(most, points, larger);
+      for (int k = 0; k < whole; k += L) store(shares + k, load(logits + k) - most);
+      store(shares + whole, last - most);  // The next head overwrites the spare lanes.
+    }
+    for (Real *at = shares_, *end = shares; at < end; at += L) {
+      store(at, load(at) < kLeast ? V{} : exponential<Real>(load(at)));
+    }
+    shares = shares_;
+    for (int head = 0; head < heads; ++head, shares += points) {
+      V sum = lane < rest ? load(shares + whole) : V{};
+      for (int k = 0; k < whole; k += L) sum += load(shares + k);
+      factors[head] = 1 / across_lanes<Real>(sum, points, [](V a, V b) ONNXSHIFT_LAMBDA { return a + b; })[0];
     }
   }
 
