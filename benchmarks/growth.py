@@ -27,6 +27,7 @@ ROWS: dict[str, Callable[..., onnx.ModelProto]] = {
         (4, 512 * k, 50, 84), 512 * k, group=512 * k, **o
     ),
     "ConvBlurPool, width": lambda k, **o: models.conv_blur_pool((2, 128, 56, 56 * k), 128, **o),
+    "DeformAttention, width": lambda k, **o: models.deformable_attention((1, 256, 64, 64 * k), **o),
     "DeformRoIPool, boxes": lambda k, **o: models.deform_roi_pool(boxes=1000 * k, sampling_ratio=2, **o),
     "DeformPSRoIPool, boxes": lambda k, **o: models.deform_ps_roi_pool(boxes=1000 * k, **o),
 }

@@ -180,7 +180,12 @@ def test_the_gpu_command_on_the_emulation(tmp_path):
     )
     found = json.loads(record.read_text())
     assert found["card"] == "none: emulated" and len(found["sources"]) == 64 and found["passed"]
-    assert {row["op"] for row in found["layers"]} == {"DeformConv", "MaxBlurPool", "BlurPool"}
+    assert {row["op"] for row in found["layers"]} == {
+        "DeformConv",
+        "MaxBlurPool",
+        "BlurPool",
+        "DeformAttention",
+    }
     assert {row["precision"] for row in found["layers"]} == {"float32", "tf32", "float16"}
     assert found["sessions"]
 

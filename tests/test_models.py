@@ -16,7 +16,7 @@ SMALL = {
     "deform_conv": {"shape": (2, 9, 8, 6), "filters": 4, "group": 2, "dilations": [2, 1], "channels_last": 1},
     "deform_roi_pool": {"shape": (2, 5, 13, 12), "boxes": 6},
     "deform_ps_roi_pool": {"shape": (2, 18, 13, 12), "boxes": 6, "size": 3},
-    "deformable_attention": {"shape": (2, 26, 12), "levels": [(4, 5), (2, 3)], "heads": 3},
+    "deformable_attention": {"shape": (2, 12, 7, 6), "levels": 2, "heads": 3},
     "tensorflow_block": {"shape": (1, 13, 12, 5), "size": 5},
     "deformable_block": {"shape": (1, 8, 13, 12), "filters": 6, "stride": 2, "modulated": False},
     "per_channel_block": {"shape": (1, 5, 13, 12), "filters": 6},
@@ -42,8 +42,7 @@ def test_both_forms_agree(name, dynamic):
     feeds = models.example_inputs(standard)
     if dynamic and len(feeds) == 1:
         x = feeds["input"]
-        wider = x if name == "deformable_attention" else np.concatenate([x, -x], axis=2)
-        feeds["input"] = np.concatenate([wider] * 2)
+        feeds["input"] = np.concatenate([np.concatenate([x, -x], axis=2)] * 2)
     if count(standard, "DeformConv"):  # Not every supported runtime has it.
         standard = lower(standard, deform_conv=False)
     y = run(fused, feeds, library=True)

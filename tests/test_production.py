@@ -32,6 +32,9 @@ _BUILDERS = {
     "AliasFreeActivation": lambda n, size, **options: models.alias_free_activation(
         (n, 7, 41 * size), **options
     ),
+    "DeformAttention": lambda n, size, **options: models.deformable_attention(
+        (n, 37, size, 21), 2, 2, **options
+    ),
     "DeformRoIPool": lambda n, size, **options: models.deform_roi_pool(
         (n, 37, size, 33), n * size, **options
     ),

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib.util
+import itertools
 import json
 import statistics
 import subprocess
@@ -14,9 +15,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.attention_layers import LAYERS, Attention
 from benchmarks.gpu.build import ROOT, build, source_hash
 from benchmarks.gpu.checks import check_table, sanitize
-from benchmarks.gpu.layers import TOLERANCES, time_layer
+from benchmarks.gpu.layers import TOLERANCES, time_attention, time_layer
 from benchmarks.workloads import TABLES, Layer, blur, deform
 from tests.native.gpu.cases import gpu_table
 
@@ -93,6 +95,9 @@ def run_steps(record: dict[str, Any], steps: list[str], emulation: Path | None) 
         rows = record["layers"] = [
             shown(time_layer(library, *row, device)) for row in with_precisions(layers)
         ]
+        attention = [Attention(((5, 7), (3, 4)), heads=2, width=8)] if emulation else LAYERS
+        for layer, precision in itertools.product(attention, ("float32", "float16")):
+            rows.append(shown(time_attention(library, layer, precision, device)))
         record["geometric_means"] = summary(rows, cache_bytes)
         failures["layers"] = [row for row in rows if not row["error"] <= TOLERANCES[row["precision"]]]
         yield

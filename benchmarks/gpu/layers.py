@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torchvision.ops import deform_conv2d
 
+from benchmarks.attention_layers import Attention, TorchLayer
 from benchmarks.gpu.kernels import Kernel
 from benchmarks.workloads import Layer
 from onnxshift.cases import Case
@@ -103,6 +104,41 @@ def _on_device(engine: Engine) -> float:
     return 1e-3 * start.elapsed_time(end) / _CALLS
 
 
+def time_attention(library: Path, layer: Attention, precision: str, device: str) -> dict[str, Any]:
+    """The peer is PyTorch's `grid_sample` form, with the same softmax and reference points."""
+    case = layer.case(precision)
+    # The kernel reads the levels' sizes on the host.
+    given = [
+        x if x is None else torch.from_numpy(x).to("cpu" if x.dtype.kind == "i" else device)
+        for x in case.inputs
+    ]
+    inputs = [torch.from_numpy(x).to(device) for x in case.feeds().values()]
+    expected = TorchLayer(layer.levels).to(device)(*(tensor.float() for tensor in inputs))
+    peer = TorchLayer(layer.levels).to(device, inputs[0].dtype)
+    return _compare(library, case, given, precision, expected, {"peer": lambda: peer(*inputs)})
+
+
+def _compare(
+    library: Path,
+    case: Case,
+    given: Sequence[torch.Tensor | None],
+    precision: str,
+    expected: torch.Tensor,
+    peers: dict[str, Engine],
+) -> dict[str, Any]:
+    with contextlib.closing(Kernel(library, case, given, precision == "tf32")) as ours:
+        error = float((ours().float() - expected).norm() / expected.norm())
+        times = _microseconds({"ours": ours, **peers}, expected.is_cuda)
+    row = {
+        "op": case.op_type,
+        "layer": case.name,
+        "precision": precision,
+        "error": error,
+        "microseconds": times,
+    }
+    return row | {"speedup": times["peer"] / times["ours"]}
+
+
 def time_layer(library: Path, layer: Layer, precision: str, device: str) -> dict[str, Any]:
     """The peer is torchvision, or Pad and a depthwise Conv. The floor is a plain Conv, or a copy."""
     torch.manual_seed(0)
@@ -121,12 +157,9 @@ def time_layer(library: Path, layer: Layer, precision: str, device: str) -> dict
 
     given = inputs if layer.filters else [*inputs, None, None]
     case = Case(str(layer), op_type, tuple(t if t is None else t.cpu().numpy() for t in given), attributes)
-    with contextlib.closing(Kernel(library, case, given, precision == "tf32")) as ours:
-        error = float((ours().float() - expected).norm() / expected.norm())
-        times = _microseconds({"ours": ours, **engines_of(inputs, attributes)}, device == "cuda")
-    row = {"op": op_type, "layer": str(layer), "precision": precision, "error": error, "microseconds": times}
-    row["speedup"] = times["peer"] / times["ours"]
+    row = _compare(library, case, given, precision, expected, engines_of(inputs, attributes))
     if not layer.filters:
+        times = row["microseconds"]
         moved = (1 + expected.numel() / inputs[0].numel()) / 2  # of the bytes that the copy moves
         row |= {"input_bytes": case.x.nbytes, "share_of_copy": moved * times["floor"] / times["ours"]}
     return row

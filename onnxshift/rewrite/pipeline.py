@@ -18,6 +18,7 @@ from onnxshift.graph.save import to_proto
 from onnxshift.report import Refusal, Report
 from onnxshift.rewrite import (
     alias_free,
+    attention_nodes,
     blur,
     conv_blur_pool,
     cpu,
@@ -37,7 +38,7 @@ from onnxshift.spec.dialects import full_name
 
 Target = Literal["cpu"]
 # Each turns one kind of graph into our deformable nodes.
-_FAMILIES = (dialects.apply, openmmlab.apply, spelled_out.apply, deform_conv.apply)
+_FAMILIES = (dialects.apply, openmmlab.apply, attention_nodes.apply, spelled_out.apply, deform_conv.apply)
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NESTED = "a graph around or inside its own has this op too, and ONNX Runtime would mix up the two bodies"
 

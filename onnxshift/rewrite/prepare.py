@@ -10,7 +10,7 @@ from onnxshift.graph.branches import take_known_branches
 from onnxshift.graph.edit import set_attributes, set_input
 from onnxshift.graph.read import input_at, is_op
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
-from onnxshift.rewrite import dialects, openmmlab
+from onnxshift.rewrite import attention_nodes, dialects, openmmlab
 from onnxshift.rewrite.cpu.undo import undo
 from onnxshift.spec.dialects import is_known
 
@@ -20,7 +20,7 @@ _LOST_LAYERS = "onnxshift.lost_layers"
 def prepare(model: ir.Model) -> None:
     """Sorts the nodes, inlines functions and known branches, infers shapes, and leaves the oldest opsets."""
     opset.normalize(model)
-    rules = dialects.describe, openmmlab.describe
+    rules = dialects.describe, openmmlab.describe, attention_nodes.describe
     opset.infer_shapes(model, *rules)
     if undo(model):
         opset.infer_shapes(model, *rules)

@@ -1,4 +1,4 @@
-"""How other projects spell a deformable convolution as one custom node. A new spelling is a new row."""
+"""How other projects spell a deformable layer as one custom node. A new spelling is a new row."""
 
 import difflib
 from dataclasses import dataclass
@@ -63,8 +63,25 @@ IGNORED = ("im2col_step", "in_channels", "oc", "out_channel", "out_channels", "p
 # The other nodes of the OpenMMLab domains that have a rewrite.
 OPENMMLAB_OPS = ("MMCVDeformRoIPool", "TRTDCNv3", "grid_sampler")
 
+
+@dataclass(frozen=True)
+class AttentionDialect:
+    """Its inputs are the value, the levels' sizes, their starts, the locations and the weights."""
+
+    op_type: str
+    domains: tuple[str, ...]
+    keeps_heads: bool = False  # Its output is [N, queries, heads, width].
+
+
+ATTENTION_DIALECTS = (
+    AttentionDialect("MMCVMultiScaleDeformableAttention", ("mmdeploy", "mmcv", "")),
+    AttentionDialect(
+        "MultiscaleDeformableAttnPlugin_TRT", ("nvidia", "trt", "trt.plugins", ""), keeps_heads=True
+    ),
+)
+
 _BY_OP_TYPE = {row.op_type: [each for each in DIALECTS if each.op_type == row.op_type] for row in DIALECTS}
-_STEMS = ("dcn", "deformconv", "deformableconv")
+_STEMS = ("dcn", "deformconv", "deformableconv", "deformableatt")
 
 
 def dialect_of(domain: str, op_type: str) -> Dialect | None:
@@ -72,9 +89,14 @@ def dialect_of(domain: str, op_type: str) -> Dialect | None:
     return next((row for row in rows if row.domains is None or domain in row.domains), None)
 
 
+def attention_dialect_of(domain: str, op_type: str) -> AttentionDialect | None:
+    return next((row for row in ATTENTION_DIALECTS if row.op_type == op_type and domain in row.domains), None)
+
+
 def is_known(domain: str, op_type: str) -> bool:
     """Tells whether a rewrite looks at this custom node."""
-    return dialect_of(domain, op_type) is not None or (domain in OPENMMLAB and op_type in OPENMMLAB_OPS)
+    row = dialect_of(domain, op_type) or attention_dialect_of(domain, op_type)
+    return row is not None or (domain in OPENMMLAB and op_type in OPENMMLAB_OPS)
 
 
 def full_name(domain: str, op_type: str) -> str:
@@ -85,6 +107,7 @@ def near_spellings(op_type: str) -> list[str]:
     """The nodes that can be read and that have a name like this one, nearest first."""
     readable = [(row.domains or ("",), row.op_type) for row in DIALECTS if not (row.refusal or row.plugin)]
     readable += [(("",), "DeformConv"), *((OPENMMLAB, name) for name in OPENMMLAB_OPS)]
+    readable += [(row.domains, row.op_type) for row in ATTENTION_DIALECTS]
     given = _bare(op_type)
     likeness = {
         full_name(domains[0], name): difflib.SequenceMatcher(None, given, _bare(name)).ratio()

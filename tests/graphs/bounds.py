@@ -127,3 +127,12 @@ def cast(x: Bounded, dtype: np.dtype) -> Bounded:
 
 def sigmoid(x: Bounded) -> Bounded:
     return monotone(lambda part: 1 / (1 + np.exp(-part)), x, absolute=APPROXIMATION)
+
+
+def softmax(x: Bounded, *, axis: int, flattens: bool = False) -> Bounded:
+    x, axes = x.finite(), tuple(range(axis % len(x.shape), len(x.shape))) if flattens else axis
+    shifted = subtract(x, exact(x.value.max(axes, keepdims=True)))
+    value = np.exp(shifted.value) / np.exp(shifted.value).sum(axes, keepdims=True)
+    spread = np.expm1(2 * shifted.error.max(axes, keepdims=True))
+    error = (value + APPROXIMATION) * spread + APPROXIMATION
+    return rounded(value, error, value + error, x.dtype, 4, value.size // np.sum(value, axes).size)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxshift.rewrite import optimize_with_report
-from tests.graphs import dialects, routes
+from tests.graphs import attention, dialects, routes
 from tests.graphs.bounds import Bounded
 from tests.graphs.case import Case, meaning, opset_of
 from tests.graphs.evaluate import evaluate
@@ -96,7 +96,7 @@ def _run(start: routes.Route, case: Case) -> Outcome:
 def stock_has_the_ops(case: Case) -> bool:
     return all(
         node.domain in ("", "com.microsoft", "local")
-        and node.op_type not in dialects.RULES
+        and node.op_type not in (*dialects.RULES, *attention.CUSTOM_RULES)
         and (
             node.op_type != "DeformConv"
             or (

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from onnxshift import reference
-from tests.graphs import bounds, dialects, sampling, windows
+from tests.graphs import attention, bounds, dialects, sampling, windows
 from tests.graphs.bounds import APPROXIMATION, Bounded, exact, monotone
 from tests.graphs.grid_sample import grid_sample, reduce_sum
 
@@ -94,15 +94,6 @@ def _wave(function, x):
     return bounds.rounded(value, error, np.abs(value) + error, x.dtype)
 
 
-def _softmax(x, *, axis, flattens=False):
-    x, axes = x.finite(), tuple(range(axis % len(x.shape), len(x.shape))) if flattens else axis
-    shifted = bounds.subtract(x, exact(x.value.max(axes, keepdims=True)))
-    value = np.exp(shifted.value) / np.exp(shifted.value).sum(axes, keepdims=True)
-    spread = np.expm1(2 * shifted.error.max(axes, keepdims=True))
-    error = (value + APPROXIMATION) * spread + APPROXIMATION
-    return bounds.rounded(value, error, value + error, x.dtype, 4, value.size // np.sum(value, axes).size)
-
-
 def _compare(function, a, b):
     """An error of 1 says that rounding may decide."""
     a, b = a.finite(), b.finite()
@@ -157,7 +148,7 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Sigmoid": bounds.sigmoid,
     "Sin": functools.partial(_wave, np.sin),
     "Slice": _slice,
-    "Softmax": _softmax,
+    "Softmax": bounds.softmax,
     "Split": _split,
     "Sqrt": lambda x: monotone(np.sqrt, x, stores=2),
     "Squeeze": lambda x, axes: x.moved(lambda part: part.squeeze(tuple(_ints(axes)))),
@@ -169,5 +160,6 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Unsqueeze": lambda x, axes: x.moved(lambda part: np.expand_dims(part, tuple(_ints(axes)))),
     "Upsample": _resize,
     "Where": _where,
+    **attention.RULES,
     **dialects.RULES,
 }

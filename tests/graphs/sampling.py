@@ -11,7 +11,7 @@ from tests.graphs.bounds import ROUNDING, Bounded, exact
 from tests.graphs.windows import with_bias
 
 # GridSample scales a position to the image's size and back.
-_POSITION_ROUNDINGS = 8
+POSITION_ROUNDINGS = 8
 
 
 def deform_conv(x: Bounded, w, offset, bias=None, mask=None, *, kernel_shape=None, **attributes) -> Bounded:
@@ -53,7 +53,7 @@ def _sample_weights(offset: Bounded, sizes, kernel, *, offset_group, strides=(),
         base = outputs[axis] * (strides or [1] * rank)[axis] + taps[axis] * (dilations or [1] * rank)[axis]
         base = base - (pads or [0] * rank)[axis]
         move, error = offset.value[:, :, :, axis], offset.error[:, :, :, axis]
-        slack = error + _POSITION_ROUNDINGS * ROUNDING * (np.abs(base) + np.abs(move) + size)
+        slack = error + POSITION_ROUNDINGS * ROUNDING * (np.abs(base) + np.abs(move) + size)
         position, slack = (
             np.where(np.isnan(move), outside, part).reshape(batch, offset_group, 1, -1)
             for part, outside in ((base + move, -2), (slack, 0))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 namespace onnxshift::testing {
@@ -24,6 +25,7 @@ class Drawer {
     job_.op = op.name;
     job_.dtype = op.types[between(0, op.types.size() - 1)];
     job_.inputs.resize(op.inputs.size());
+    types_ = op.absent_inputs(job_.dtype);
     constant_ = !one_in(4);
     exact_ = one_in(3);
     noise_.seed(between(1, 256));
@@ -33,6 +35,7 @@ class Drawer {
     const bool spoiled = one_in(6);
     const Images images = job_.op == "AliasFreeActivation"            ? alias_free()
                           : job_.op == "DeformConv"                   ? deform_conv()
+                          : job_.op == "DeformAttention"              ? attention()
                           : job_.op.find("Conv") != std::string::npos ? conv()
                           : job_.op.find("RoI") != std::string::npos  ? roi_pool()
                                                                       : blur_pool();
@@ -116,6 +119,10 @@ class Drawer {
       }
     });
     return result;
+  }
+  static Array integers(const Shape& shape, const Shape& values) {
+    return {shape,
+            std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int64_t))};
   }
   Array pixels(const Shape& shape) {
     Values values = random(shape, 2);
@@ -312,6 +319,51 @@ class Drawer {
     };
   }
 
+  Images attention() {
+    const int64_t levels = size(1, 4, 64), heads = size(1, 4, 17), width = size(1, 36, 150);
+    const bool equal = one_in(2);
+    const Shape counts = equal ? Shape(levels, size(1, 4, 40)) : sizes(levels, 1, 6, 20);
+    const int64_t points = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+    set("points", equal ? Shape{0} : counts);
+    word("coordinates", {"unit", "grid"});
+    flag("align_corners", one_in(3)), flag("softmax", one_in(2));
+    return [=](Job& job) {
+      const int64_t images = batch(), gap = one_in(2) ? between(0, 2) : -1;
+      Shape sides, starts;
+      int64_t total = 0;
+      for (int64_t l = 0; l < levels; ++l) {
+        sides.insert(sides.end(), {size(1, 5, 20), size(1, 6, 70)});
+        starts.push_back(total);
+        total += sides[2 * l] * sides[2 * l + 1] + std::max<int64_t>(gap, 0);
+      }
+      // As many queries as pixels are cut into tiles of the image.
+      const int64_t queries = one_in(4) ? total : size(0, 6, 90);
+      if (Shape& spoiled = one_in(2) ? sides : starts; one_in(8)) {
+        const int64_t place = between(0, spoiled.size() - 1);
+        spoiled[place] = one_in(2) ? wild_integer() : spoiled[place] + pick({-1, 1});
+      }
+      const auto operand = [&] {
+        if (one_in(2)) return Array();
+        const int64_t one = 1;
+        const Shape shape = {pick({one, images}), pick({one, queries}), pick({one, heads}),
+                             pick({one, levels, points}), 2};
+        return array(shape, random(shape, 1, true));
+      };
+      const Shape shape = {images, queries, heads, points};
+      Values locations = random({checked_product(shape), 2}, 1.25, true),
+             shares = random(shape, pick({1.0, 40.0}));
+      sprinkle_wild(locations);
+      sprinkle(shares, {NAN, 0, -INFINITY});
+      job.inputs = {pixels({images, total, heads, width}),
+                    integers({levels, 2}, sides),
+                    array({images, queries, heads, points, 2}, locations),
+                    array(shape, shares),
+                    gap < 0 ? Array() : integers({levels}, starts),
+                    operand(),
+                    operand()};
+    };
+  }
+
   int64_t wild_integer() {
     return pick<int64_t>({0,
                           -1,
@@ -354,19 +406,23 @@ class Drawer {
 
   // A host changes neither a constant nor an input's type.
   void spoil_input(Job& job) {
-    Array& input = job.inputs[between(0, job.inputs.size() - 1)];
+    const size_t index = between(0, job.inputs.size() - 1);
+    Array& input = job.inputs[index];
     if (input.constant) return;
     Shape shape = input.shape;
     int64_t& extent = shape[between(0, shape.size() - 1)];
     extent = pick<int64_t>({extent + 1, std::max<int64_t>(extent - 1, 0), 0, 1, 2 * extent, 65});
     if (one_in(4)) shape.resize(between(0, 6), 1);
-    input = array(shape, random(shape, 0.25, true));
+    const Values values = random(shape, 0.25, true);
+    input = types_[index].dtype == DType::kInt64 ? integers(shape, Shape(values.size(), 1))
+                                                 : array(shape, values);
   }
 
   std::string_view bytes_;
   size_t used_ = 0;
   std::minstd_rand filler_, noise_;
   Job job_;
+  Inputs types_;
   bool session_;  // whether to set the attributes of CPU sessions
   bool constant_, exact_;
 };

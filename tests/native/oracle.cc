@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 
 #include "run.h"
 
@@ -485,6 +487,89 @@ Verdict roi_pool(const Node& node) {
   return stored(y, false, 1);
 }
 
+Verdict attention(const Node& node) {
+  const std::vector<Array>& inputs = node.job.inputs;
+  const Shape &v = inputs[0].shape, &given = inputs[3].shape, listed = node.get("points", Shape());
+  need(v.size() == 4 && !std::count(v.begin() + 1, v.end(), 0) && given.size() == 4 &&
+       !inputs[1].shape.empty());
+  const int64_t queries = given[1], heads = v[2], width = v[3], points = given[3],
+                levels = inputs[1].shape[0];
+  need(levels >= 1 && levels <= 64);
+  const bool equal = listed.empty() || listed == Shape{0},
+             grid = node.word("coordinates", {"unit", "grid"}) == "grid";
+  const bool aligned = node.integer("align_corners", 0, 0, 1), softmax = node.integer("softmax", 0, 0, 1);
+  const Shape counts =
+      equal ? Shape(levels, points / levels) : node.list("points", Shape(levels), 1, 1 << 29);
+  need(points > 0 && points == std::accumulate(counts.begin(), counts.end(), int64_t{0}));
+  const auto integers = [&](size_t input, const Shape& shape) {
+    need(inputs[input].shape == shape);
+    Shape values(inputs[input].bytes.size() / sizeof(int64_t));
+    std::memcpy(values.data(), inputs[input].bytes.data(), inputs[input].bytes.size());
+    return values;
+  };
+  const Shape sides = integers(1, {levels, 2});
+  Shape starts = node.has(4) ? integers(4, {levels}) : Shape{0}, level_of;
+  for (int64_t l = 0; l < levels; ++l) {
+    need(std::min(sides[2 * l], sides[2 * l + 1]) >= 1 &&
+         std::max(sides[2 * l], sides[2 * l + 1]) <= 1 << 20);
+    need(starts[l] >= 0 && starts[l] <= v[1] - sides[2 * l] * sides[2 * l + 1]);
+    if (!node.has(4)) starts.push_back(starts[l] + sides[2 * l] * sides[2 * l + 1]);
+    level_of.insert(level_of.end(), counts[l], l);
+  }
+  need(node.has(4) || starts.back() == v[1]);
+  const auto value = node.values(0, v), locations = node.values(2, {v[0], queries, heads, points, 2});
+  auto weights = node.values(3, {v[0], queries, heads, points});
+  const auto operand = [&](size_t input, double absent) {
+    const Shape s = node.has(input) ? inputs[input].shape : Shape{1, 1, 1, 1, 2};
+    need(s.size() == 5 && s[4] == 2 && (s[3] == 1 || s[3] == levels || s[3] == points));
+    for (int a = 0; a < 3; ++a) need(s[a] == 1 || s[a] == given[a]);
+    return [s, &level_of, points, values = node.has(input) ? node.values(input, s) : std::vector(2, absent)](
+               const Point& p, int64_t k, int a) {
+      const int64_t entry = s[3] == points ? k : level_of[k] % s[3];
+      return values[(((p[0] % s[0] * s[1] + p[1] % s[1]) * s[2] + p[2] % s[2]) * s[3] + entry) * 2 + a];
+    };
+  };
+  const auto reference = operand(5, 0), scale = operand(6, 1);
+  need(4.0 * weights.size() * width <= kMostSteps, Verdict::kTooLarge);
+
+  Verdict y{
+      Verdict::kValues, {v[0], queries, heads * width}, std::vector<double>(v[0] * queries * heads * width)};
+  each_point({v[0], queries, heads}, [&](const Point& p, int64_t row) {
+    double* shares = &weights[row * points];
+    if (softmax) {
+      const double most = *std::max_element(shares, shares + points);
+      double sum = 0;
+      for (int64_t k = 0; k < points; ++k) sum += shares[k] = std::exp(shares[k] - most);
+      for (int64_t k = 0; k < points; ++k) shares[k] /= sum;
+    }
+    for (int64_t k = 0; k < points; ++k) {
+      const int64_t l = level_of[k], size[2] = {sides[2 * l + 1], sides[2 * l]};
+      double at[2];
+      for (int a = 0; a < 2; ++a) {
+        double location = reference(p, k, a) + locations[(row * points + k) * 2 + a] * scale(p, k, a);
+        if (grid) location = (location + 1) / 2;
+        at[a] = aligned ? location * (size[a] - 1) : location * size[a] - 0.5;
+        // Whether it overflows decides where an axis of one pixel is read.
+        need(!(aligned && size[a] == 1 && std::isfinite(location) && std::abs(location) > 1e38),
+             Verdict::kUnspecified);
+      }
+      const bool inside = at[0] > -1 && at[0] < size[0] && at[1] > -1 && at[1] < size[1];
+      for (int64_t c = 0; c < width; ++c) {
+        double sample = 0;
+        for (int corner = 0; inside && corner < 4; ++corner) {
+          const int64_t j = std::floor(at[0]) + corner % 2, i = std::floor(at[1]) + corner / 2;
+          if (j < 0 || j >= size[0] || i < 0 || i >= size[1]) continue;
+          const int64_t pixel = p[0] * v[1] + starts[l] + i * size[0] + j;
+          sample += (1 - std::abs(at[0] - j)) * (1 - std::abs(at[1] - i)) *
+                    value[(pixel * heads + p[2]) * width + c];
+        }
+        y.values[row * width + c] += shares[k] * sample;
+      }
+    }
+  });
+  return y;
+}
+
 }  // namespace
 
 Verdict judge(const Job& job) {
@@ -493,6 +578,7 @@ Verdict judge(const Job& job) {
     if (job.op == "BlurPool" || job.op == "MaxBlurPool" || job.op == "BlurUpsample") return blur_pool(node);
     if (job.op == "AliasFreeActivation") return alias_free(node);
     if (job.op == "ConvBlurPool" || job.op == "Conv3x3") return conv(node);
+    if (job.op == "DeformAttention") return attention(node);
     if (job.op == "DeformConv") return deform_conv(node);
     if (job.op == "DeformRoIPool" || job.op == "DeformPSRoIPool") {
       return job.dtype == DType::kFloat64 ? roi_pool<double>(node) : roi_pool<float>(node);

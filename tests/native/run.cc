@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "gpu/device.h"
+
 namespace onnxshift::testing {
 
 void fault(const std::string& message) {
@@ -26,8 +28,11 @@ Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& condit
   Inputs inputs = op.absent_inputs(job.dtype);
   for (size_t index = 0; index < std::min(inputs.size(), job.inputs.size()); ++index) {
     const Array& input = job.inputs[index];
-    inputs[index] = {input.bytes.empty() ? nullptr : host->upload(input.bytes), inputs[index].dtype,
-                     input.shape, input.constant};
+    const DType dtype = inputs[index].dtype;
+    const void* data = input.bytes.empty()         ? nullptr
+                       : gpu::stays_on_host(dtype) ? input.bytes.data()
+                                                   : host->upload(input.bytes);
+    inputs[index] = {data, dtype, input.shape, input.constant};
   }
   kernel.run(inputs, *host);
   if (host->output_shape != op.output_shape(job.lookup(), inputs)) {

@@ -57,11 +57,12 @@ def test_eight_threads_on_one_session(tmp_path):
         program,
     )
     model = onnx.parser.parse_model(f"""
-        <ir_version: 9, opset_import: ["ai.onnxshift": 1]>
+        <ir_version: 9, opset_import: ["": 12, "ai.onnxshift": 1]>
         every_op (float[N, 8, H, W] input) => (float[R, 2, 2, 2] output)
         <float[8, 8, 3, 3] w = {{{", ".join(["0.01"] * 576)}}},
          float[2, 8, 1, 1] pair = {{{", ".join(["0.1"] * 16)}}},
          float[1, 2, 3] signal = {{1, 2, 3, 4, 5, 6}},
+         int64[1, 2] levels = {{1, 2}},
          float[2, 5] boxes = {{0, 0, 0, 9, 3, 1, 1, 0, 5, 4}}> {{
             a = ai.onnxshift.ConvBlurPool<kernel_shape=[3, 3], strides=[1, 1]>(input, w)
             b = ai.onnxshift.BlurPool<kernel_shape=[3, 3]>(a)
@@ -71,10 +72,16 @@ def test_eight_threads_on_one_session(tmp_path):
             offset = ai.onnxshift.Conv3x3(down, w)
             wave = ai.onnxshift.AliasFreeActivation<kernel_shape=[4], up_kernel_shape=[4]>(signal)
             d = ai.onnxshift.DeformConv<offset_group=4>(b, pair, offset)
-            moves = ai.onnxshift.DeformRoIPool<pooled_shape=[2, 2]>(d, boxes)
+            stacked = Unsqueeze<axes=[1]>(d)
+            places = Transpose<perm=[0, 1, 3, 4, 2]>(stacked)
+            shares = ReduceMax<axes=[4], keepdims=0>(places)
+            attended = ai.onnxshift.DeformAttention<softmax=1>(d, levels, places, shares)
+            gain = ReduceMean(attended)
+            e = Mul(d, gain)
+            moves = ai.onnxshift.DeformRoIPool<pooled_shape=[2, 2]>(e, boxes)
             output = ai.onnxshift.DeformPSRoIPool<pooled_shape=[2, 2]>(b, boxes, moves)
         }}""")
-    assert {node.op_type for node in model.graph.node} == set(SPECS)
+    assert {node.op_type for node in model.graph.node if node.domain} == set(SPECS)
     onnx.save(model, tmp_path / "model.onnx")
     env = os.environ | {"TSAN_OPTIONS": "ignore_noninstrumented_modules=1", "ONNXSHIFT_ISA": ""}
     run(program, library, tmp_path / "model.onnx", env=env)

@@ -11,7 +11,7 @@ from onnxshift.graph.read import static_dim
 from onnxshift.graph.window import ENDLESS
 from onnxshift.rewrite.lowering.deform_conv import without_wild_points
 from onnxshift.rewrite.lowering.emitter import Emitter
-from onnxshift.spec.op import Ints
+from onnxshift.spec.op import MAX_SIZE, Ints
 
 
 def deform_attention(out: Emitter) -> ir.Value | None:
@@ -43,17 +43,18 @@ def deform_attention(out: Emitter) -> ir.Value | None:
     grid = reshaped(op("Transpose", grid, perm=[0, 2, 1, 3, 4]), images, queries, [points, 2])
     planes = op("Transpose", widened(value), perm=[0, 2, 3, 1])
 
+    # A negative size or start would count from the end. One that is too large is refused.
+    level_shapes = op("Where", op("Less", level_shapes, [1]), [2 * MAX_SIZE], level_shapes)
+    level_starts = level_starts and op("Where", op("Less", level_starts, [0]), [2 * MAX_SIZE], level_starts)
     samples = []
     end: Any = [0]
     for level, last in enumerate(itertools.accumulate(counts)):
         # A level that `value` does not hold, or pixels left over, make the Reshape fail.
         sizes = op("Gather", level_shapes, np.array(level))
         start = end if level_starts is None else op("Gather", level_starts, [level])
-        if level_starts is not None:
-            start = op("Where", op("Less", start, [0]), [2**40], start)
         is_rest = level_starts is None and level == levels - 1
         end = [ENDLESS] if is_rest else op("Add", start, op("ReduceProd", sizes))
-        image = reshaped(op("Slice", planes, start, end, [3]), images, width, op("Abs", sizes))
+        image = reshaped(op("Slice", planes, start, end, [3]), images, width, sizes)
         own = op("Slice", grid, [last - counts[level]], [last], [2])
         if spec.align_corners:  # With GridSample's own, no point would lie outside a level of one pixel.
             sides = op("Cast", op("Gather", sizes, [1, 0]), to=out.dtype)

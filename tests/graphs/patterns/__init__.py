@@ -6,6 +6,7 @@ It draws its near misses too. Where it does not fit the image, it or a node's ru
 
 from tests.graphs.patterns import (
     attention,
+    attention_nodes,
     blur,
     control,
     deformable,
@@ -40,6 +41,7 @@ PATTERNS = {
     spelled_deformable.dcnv3_grid_sample: 2,
     spelled_deformable.four_gathers: 2,
     attention.grid_sample_form: 5,
+    attention_nodes.attention_node: 1.5,
     roi.roi_pool: 0.7,
     roi.position_sensitive_pool: 0.3,
     ordinary.pointwise: 2,
