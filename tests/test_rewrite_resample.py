@@ -6,7 +6,7 @@ import pytest
 import onnxshift
 from onnxshift.graph.parse import Parsed
 from onnxshift.session.screen import screen
-from tests.rewriting import binomial, build, check, noise, our_ops
+from tests.rewriting import binomial, build, check, loaded, noise, our_ops
 
 SKEWED = np.tile(np.outer([1, 4, 2, -1], [3, 1, 2]) / 8, (4, 1, 1, 1))
 END = 2**63 - 1
@@ -185,3 +185,18 @@ def test_lowering_and_fusing_again_gives_the_same_nodes():
         optimized = onnxshift.optimize(model)
         assert len(optimized.graph.node) == 1
         assert our_ops(onnxshift.optimize(onnxshift.lower(optimized))) == our_ops(optimized)
+
+
+@pytest.mark.parametrize(("side", "expected"), [(16, "Conv3x3"), (8, "Conv")])
+def test_a_session_tunes_a_modulated_convolution_on_a_large_map(side, expected):
+    body = "m = Mul(style, k)  c = Conv <pads=[1,1,1,1]> (x, m) "
+    body += "y = ConvTranspose <group=16, strides=[2,2]> (c, w)"
+    weights = {"k": noise(16, 16, 3, 3), "w": binomial(16, 4, 4)}
+    model = build(body, (1, 16, side, side), inputs=", float[1,16,1,1] style", **weights)
+    check(model, style=noise(1, 16, 1, 1).astype(np.float32))
+    assert [node.op_type for node in loaded(model)[0].graph.node] == [
+        "Expand",
+        "Mul",
+        expected,
+        "BlurUpsample",
+    ]

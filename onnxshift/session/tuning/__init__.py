@@ -14,7 +14,7 @@ from onnxshift.rewrite.cpu import fields
 from onnxshift.session.handover import discard, hand_over
 from onnxshift.session.keys import DATA_FOLDER
 from onnxshift.session.runtime import FOLDER_BEATS_PATH, config_entry
-from onnxshift.session.tuning import blocked, compiler, winograd
+from onnxshift.session.tuning import blocked, compiler, modulated, winograd
 from onnxshift.session.tuning.compiler import Failure
 
 __all__ = ["MAX_WEIGHT_BYTES", "Failure", "has_convolutions", "tune"]
@@ -31,6 +31,7 @@ def tune(model: ir.Model, options: onnxruntime.SessionOptions) -> ir.Model:
     """Uses up a model whose nodes are complete, and `options`. Returns an equal one, or raises `Failure`."""
     block = compiler.block_size(options)
     fields.merge(model)
+    modulated.apply(model)
     model.opset_imports[blocked.SESSION_DOMAIN] = 1
     if block is None:
         return model

@@ -117,7 +117,8 @@ def _activated(g: Builder, u: str) -> str:
         wave = g.op("Sub", g.pick(1.0, 1.0, 2.0), g.op("Cos", angle))
     else:
         sine = g.op(g.pick(*["Sin"] * 12, "Cos"), angle)
-        wave = g.op("Mul", sine, sine) if g.chance(0.5) else g.op("Pow", sine, g.pick(2.0, 2.0, 2.0, 3.0))
+        power = g.constant(g.pick(2.0, 2.0, 2.0, 3.0), may_be_fed=False)
+        wave = g.op("Mul", sine, sine) if g.chance(0.5) else g.op("Pow", sine, power)
     if len(g.scopes) == 1 and g.chance(0.05):
         g.outputs.append(wave)
     wave = g.op("Div", wave, factor()) if g.chance(0.4) else either_way("Mul", wave, factor())
