@@ -34,9 +34,14 @@ add_library(onnxshift_problems OBJECT
   conv/problem.cc
   deform_attention/problem.cc
   deform_conv/problem.cc
+  quantized/problem.cc
   resample/problem.cc
   roi_pool/problem.cc
 )
+
+# These round after every step, so that all processors give the same integers.
+set(quantized_sources quantized/blur.cc quantized/conv.cc quantized/plan.cc quantized/sampler.cc)
+set_source_files_properties(${quantized_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # Compiled once for each instruction set: see core/target.h.
 set(kernel_sources
@@ -55,6 +60,7 @@ set(kernel_sources
   deform_conv/image.cc
   deform_conv/plan.cc
   deform_conv/sampler.cc
+  ${quantized_sources}
   resample/alias_free.cc
   resample/strips.cc
   resample/upsample.cc

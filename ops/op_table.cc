@@ -7,6 +7,7 @@
 #include "conv/gpu.h"
 #include "deform_attention/gpu.h"
 #include "deform_conv/gpu.h"
+#include "quantized/problem.h"
 #include "resample/gpu.h"
 #include "roi_pool/gpu.h"
 #define CPU_ONLY(...) nullptr, nullptr, false
@@ -16,6 +17,7 @@
 #include "conv/cpu.h"
 #include "deform_attention/cpu.h"
 #include "deform_conv/cpu.h"
+#include "quantized/cpu.h"
 #include "resample/cpu.h"
 #include "roi_pool/cpu.h"
 #define CPU_ONLY(...) make<__VA_ARGS__>, nullptr, false
@@ -26,7 +28,8 @@ ONNXSHIFT_TARGET_BEGIN
 
 std::vector<Op> ops() {
   const std::vector<DType> floats = {DType::kFloat32, DType::kFloat16, DType::kFloat64};
-  constexpr Type T;
+  const std::vector<DType> bytes = {DType::kUint8, DType::kInt8};
+  constexpr Type T, F = DType::kFloat32, I8 = DType::kInt8;
   constexpr bool kOptional = false, kTunable = true;
   // clang-format off
   std::vector<Op> table = {
@@ -54,6 +57,17 @@ std::vector<Op> ops() {
        infer<RoiAttributes, false>, CPU_AND_CUDA(RoiKernel, false)},
       {kDomain, "DeformPSRoIPool", floats, {{"X", T}, {"rois", T}, {"offset", T, kOptional}}, T, 1,
        infer<RoiAttributes, true>, CPU_AND_CUDA(RoiKernel, true)},
+      {kDomain, "QuantizedDeformConv", bytes,
+       {{"X", T}, {"W", I8}, {"w_scale", F}, {"offset", F}, {"B", F, kOptional}, {"mask", F, kOptional}}, T, 0,
+       infer<QuantizedConvAttributes, true>, CPU_ONLY(QuantizedConvKernel, true)},
+      {kDomain, "QuantizedConvToFloat", bytes, {{"X", T}, {"W", I8}, {"w_scale", F}, {"B", F, kOptional}}, F, 0,
+       infer<QuantizedConvAttributes, false>, CPU_ONLY(QuantizedConvKernel, false)},
+      {kDomain, "QuantizedBlurPool", bytes,
+       {{"X", T}, {"W", I8}, {"w_scale", F}, {"B", F, kOptional}, {"w_zero_point", I8, kOptional}}, T, 0,
+       infer<QuantizedBlurAttributes, false>, CPU_ONLY(QuantizedBlurKernel, false)},
+      {kDomain, "QuantizedMaxBlurPool", bytes,
+       {{"X", T}, {"W", I8}, {"w_scale", F}, {"B", F, kOptional}, {"w_zero_point", I8, kOptional}}, T, 0,
+       infer<QuantizedBlurAttributes, true>, CPU_ONLY(QuantizedBlurKernel, true)},
   };
   // clang-format on
 #ifdef ONNXSHIFT_TARGET_IS_GPU

@@ -114,7 +114,7 @@ class QuantizedConvToFloat(_QuantizedConv):
 @dataclasses.dataclass(frozen=True)
 class QuantizedDeformConv(_QuantizedConv):
     INPUTS = (*_WEIGHTS, Input("offset", "float32"), _BIAS, Input("mask", "float32", required=False))
-    GEOMETRY = (*_QuantizedConv.GEOMETRY, "offset_group", "offset_scale", "offset_order")
+    GEOMETRY = (*_QuantizedConv.GEOMETRY, "offset_group", "offset_scale", "offset_order", "mask_in_offset")
 
     offset_group: int = 1
     offset_scale: float = 1.0
@@ -126,8 +126,7 @@ class QuantizedDeformConv(_QuantizedConv):
     y_zero_point: int = 0
 
     def output_shape(self, *shapes: Any) -> Shape:
-        x, w, w_scale, offset, bias, mask = shapes
-        shape = self.conv_shape(x, w, w_scale, None if self.mask_in_offset else offset, bias, mask)
+        shape = self.conv_shape(*shapes)
         if self.offset_group * math.prod((size or 1) + 4 for size in shapes[0][1:3]) > MAX_PIXELS:
             raise self.error("X", "of under 2^31 pixels in all offset groups", tuple(shapes[0]))
         return shape

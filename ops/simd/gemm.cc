@@ -3,17 +3,17 @@
 ONNXSHIFT_TARGET_BEGIN
 namespace {
 
-template <class Real, int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(const Product<Real>& product, int64_t row,
+template <class Operand, class Sum, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_tile(const Product<Operand, Sum>& product, int64_t row,
                                              Lookahead& lookahead) {
-  constexpr int L = kLanes<Real>;
-  RegisterTile<Real, Rows, Vectors> tile;
-  const Real* start = product.start + row * product.start_row;
+  constexpr int L = kLanes<Sum>;
+  RegisterTile<Sum, Rows, Vectors> tile;
+  const Sum* start = product.start + row * product.start_row;
   tile.each([&](int i, int j, auto& sum)
                 ONNXSHIFT_LAMBDA { sum = load(start + i * product.start_row + j * L); });
 
   const int64_t a_row = product.a_row, a_step = product.a_step, b_step = product.b_step;
-  const Real *a = product.a + row * a_row, *b = product.b;
+  const Operand *a = product.a + row * a_row, *b = product.b;
   // Clang would reach each row from the last, in a chain of additions that a narrow tile waits for.
   int64_t rows[Rows] = {};
   unroll<Rows - 1>([&](auto i) ONNXSHIFT_LAMBDA { rows[i + 1] = opaque((i + 1) * a_row); });
@@ -34,20 +34,24 @@ __attribute__((noinline)) void multiply_tile(const Product<Real>& product, int64
   for (; remaining > 0; --remaining) step();
 
   const int64_t c_row = product.c_row;
-  Real* c = product.c + row * c_row;
+  Sum* c = product.c + row * c_row;
   tile.each([&](int i, int j, auto& sum) ONNXSHIFT_LAMBDA { store(c + i * c_row + j * L, sum); });
 }
 
 }  // namespace
 
-template <class Real>
-void multiply(const Product<Real>& product, Lookahead& lookahead) {
+template <class Operand, class Sum>
+void multiply(const Product<Operand, Sum>& product, Lookahead& lookahead) {
   for_each_register_tile(product.rows, product.vectors, [&](int row, auto height, auto width) {
-    multiply_tile<Real, height, width>(product, row, lookahead);
+    multiply_tile<Operand, Sum, height, width>(product, row, lookahead);
   });
 }
 
 template void multiply(const Product<float>&, Lookahead&);
 template void multiply(const Product<double>&, Lookahead&);
+template void multiply(const Product<TwoShorts, int>&, Lookahead&);
+#ifdef ONNXSHIFT_FOUR_BYTES
+template void multiply(const Product<FourBytes, int>&, Lookahead&);
+#endif
 
 ONNXSHIFT_TARGET_END

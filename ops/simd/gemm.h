@@ -1,6 +1,7 @@
 // The one matrix product. A BLAS cannot take operands that are produced a panel at a time, so this is ours.
 #pragma once
 
+#include "simd/integer.h"
 #include "simd/lookahead.h"
 
 ONNXSHIFT_TARGET_BEGIN
@@ -9,6 +10,12 @@ ONNXSHIFT_TARGET_BEGIN
 constexpr int kTileRows = 6, kStripVectors = kRegisters / 8;
 template <class Real>
 constexpr int kStripWidth = kStripVectors * kLanes<Real>;
+
+// simd/integer.h has those of the integer operands.
+template <class Real>
+ONNXSHIFT_INLINE void multiply_add(Vec<Real>& sum, Real a, Vec<Real> b) {
+  sum += a * b;
+}
 
 template <class Real, int Rows, int Vectors>
 struct RegisterTile {
@@ -24,7 +31,7 @@ struct RegisterTile {
   ONNXSHIFT_INLINE void add_products(Scalar&& scalar, Vector&& vector) {
     Vec<Real> right[Vectors];
     unroll<Vectors>([&](auto j) ONNXSHIFT_LAMBDA { right[j] = vector(j); });
-    each([&](int i, int j, Vec<Real>& sum) ONNXSHIFT_LAMBDA { sum += scalar(i) * right[j]; });
+    each([&](int i, int j, Vec<Real>& sum) ONNXSHIFT_LAMBDA { multiply_add(sum, scalar(i), right[j]); });
   }
 
   Vec<Real> sums[Rows][Vectors];
@@ -48,20 +55,20 @@ ONNXSHIFT_INLINE void for_each_register_tile(int rows, int vectors, Body&& body)
 
 // c[i][j] = start[i][j] + sum over k of a[i][k] * b[k][j], for one strip of columns.
 // Each sum runs over k in order, so how the rows and columns are cut never changes a result.
-template <class Real>
+template <class Operand, class Sum = Operand>
 struct Product {
   int rows, vectors, depth;
-  const Real* a;
+  const Operand* a;
   int64_t a_row, a_step;
-  const Real* b;
+  const Operand* b;
   int64_t b_step;
-  const Real* start;  // `c` to accumulate, or a bias with a row pitch of 0
+  const Sum* start;  // `c` to accumulate, or a bias with a row pitch of 0
   int64_t start_row;
-  Real* c;
+  Sum* c;
   int64_t c_row;
 };
 
-template <class Real>
-void multiply(const Product<Real>& product, Lookahead& lookahead);
+template <class Operand, class Sum = Operand>
+void multiply(const Product<Operand, Sum>& product, Lookahead& lookahead);
 
 ONNXSHIFT_TARGET_END

@@ -1,0 +1,284 @@
+#include "quantized/sampler.h"
+
+#include <algorithm>
+
+#include "quantized/bytes.h"
+#include "simd/shuffle.h"
+
+ONNXSHIFT_TARGET_BEGIN
+namespace {
+
+constexpr int L = kLanes<int>, V = kVectorBytes;
+constexpr int64_t kCopiedBytes = 4 << 20;  // of small images at a time, so that they are still in cache
+constexpr int64_t kLocatedSamples = 256;   // at a time
+
+// Each of the first lanes, `Times` times over.
+template <int Times>
+struct Repeat {
+  static constexpr int source(int lane) { return lane / Times; }
+};
+
+// Undoes what `saturate` does to the order of its runs of 8 bytes.
+struct Unpacked {
+  static constexpr int source(int lane) { return lane % (V / 16) * 2 + lane / (V / 16); }
+};
+
+// Both halves of each lane become its low half, which is all that it has.
+ONNXSHIFT_INLINE Vec<unsigned> twice(Vec<int> low) { return Vec<unsigned>(low) | Vec<unsigned>(low) << 16; }
+
+}  // namespace
+
+void copy_windows(const QuantizedConvProblem& problem, int64_t width, int64_t first_pixel, int pixels,
+                  uint8_t* panel) {
+  const DeformProblem& geometry = problem.geometry;
+  const DeformAxis down = geometry.axes[1], across = geometry.axes[2];
+  const int64_t channels = geometry.channels, line = across.size * channels;
+  const uint8_t flip = problem.flip;
+  const int zero_point = problem.x_zero_point;
+  const uint8_t* image =
+      static_cast<const uint8_t*>(geometry.x) + first_pixel / geometry.y_layout.pixels * down.size * line;
+  int row = int(first_pixel / across.output % down.output), column = int(first_pixel % across.output);
+  const bool packed = width == channels && across.dilation == 1;
+  for (int p = 0; p < pixels; ++p) {
+    const int top = row * down.stride - down.pad, left = column * across.stride - across.pad;
+    // A row of the window that lies inside the image is one run of bytes.
+    const int taps = packed && left >= 0 && left + across.kernel <= across.size ? across.kernel : 1;
+    for (int i = 0; i < down.kernel; ++i) {
+      const int y = top + i * down.dilation;
+      for (int j = 0; j < across.kernel; j += taps, panel += taps * width) {
+        const int x = left + j * across.dilation;
+        if (unsigned(y) < unsigned(down.size) && unsigned(x) < unsigned(across.size)) {
+          copy_unsigned(panel, image + y * line + x * channels, taps * channels, flip);
+        } else {
+          __builtin_memset(panel, zero_point, taps * width);
+        }
+      }
+    }
+    if (++column == across.output) column = 0, ++row;
+    if (row == down.output) row = 0, image += down.size * line;
+  }
+}
+
+ByteSampler::ByteSampler(const QuantizedConvProblem& problem, int64_t width, Scratch& scratch)
+    : problem_(problem),
+      width_(width),
+      pitch_(width > V / 2 ? round_up(width, V) : width),
+      // A row's left border is also the right border of the row before.
+      row_step_(problem.geometry.axes[2].size + 1),
+      image_step_((problem.geometry.axes[1].size + 2) * row_step_),
+      most_images_(
+          std::clamp<int64_t>(kCopiedBytes / (2 * pitch_ * problem.geometry.offset_group) / image_step_, 1,
+                              problem.geometry.batch)) {
+  const DeformProblem& geometry = problem.geometry;
+  cells_ = scratch.take<uint8_t>(
+      checked_product({geometry.offset_group * most_images_ * image_step_ + 2, 2 * pitch_}));
+  const int64_t samples = round_up(problem.samples(), L);
+  leads_ = scratch.take<float>(2 * samples);
+  first_cells_ = scratch.take<int>(samples);
+  std::fill_n(leads_, 2 * samples, 0.f);
+  std::fill_n(first_cells_, samples, 0);
+  for (int t = 0; t < geometry.taps; ++t) {
+    const Tap tap = describe_tap(geometry, t);
+    for (int64_t g = 0, s = t; g < geometry.offset_group; ++g, s += geometry.taps) {
+      for (int a : {1, 2}) leads_[s / L * 2 * L + (a - 1) * L + s % L] = lead_of(geometry.axes[a], tap, a);
+      first_cells_[s] = int(g * most_images_ * image_step_);
+    }
+  }
+}
+
+void ByteSampler::fill(int64_t first_image, int64_t images, Runtime& runtime) {
+  first_image_ = first_image;
+  const DeformProblem& geometry = problem_.geometry;
+  const int height = geometry.axes[1].size;
+  const int64_t line = geometry.axes[2].size * geometry.channels, rows = images * (height + 2),
+                cell = 2 * pitch_;
+  // The last row of each offset group needs a right border too.
+  for (int64_t g = 0; g < geometry.offset_group; ++g)
+    __builtin_memset(cells_ + (g * most_images_ + images) * image_step_ * cell, problem_.x_zero_point,
+                     2 * cell);
+  const int64_t tasks = tasks_for(double(rows) * row_step_ * geometry.offset_group * (2 + cell / 16));
+  parallel_ranges(runtime, rows, ceil_div(rows, tasks), [&](int64_t begin, int64_t end, Scratch& scratch) {
+    uint8_t *top = scratch.take<uint8_t>(line + 2 * V), *bottom = scratch.take<uint8_t>(line + 2 * V);
+    const auto read = [&](uint8_t* to, int64_t image, int64_t y) {
+      if (y < 0 || y >= height) return void(__builtin_memset(to, problem_.x_zero_point, line));
+      const int64_t index = (first_image + image) * height + y;
+      copy_unsigned(to, static_cast<const uint8_t*>(geometry.x) + index * line, line, problem_.flip);
+    };
+    read(bottom, begin / (height + 2), begin % (height + 2) - 1);
+    for (int64_t row = begin; row < end; ++row) {
+      std::swap(top, bottom);
+      read(bottom, row / (height + 2), row % (height + 2));
+      fill_row(cells_ + row * row_step_ * cell, top, bottom);
+    }
+  });
+}
+
+// It reads up to a vector past each row.
+void ByteSampler::fill_row(uint8_t* to, const uint8_t* top, const uint8_t* bottom) const {
+  const DeformProblem& geometry = problem_.geometry;
+  const int64_t channels = geometry.channels, field = channels / geometry.offset_group, pitch = pitch_;
+  const int columns = geometry.axes[2].size;
+  for (int64_t g = 0; g < geometry.offset_group; ++g) {
+    uint8_t* cell = to + g * most_images_ * image_step_ * 2 * pitch;
+    __builtin_memset(cell, problem_.x_zero_point, 2 * pitch);
+    const uint8_t *upper = top + g * field, *lower = bottom + g * field;
+    with_constant<4, 8, 16, 32, 0>(pitch > V / 2 ? 0 : pitch, [&](auto narrow) ONNXSHIFT_LAMBDA {
+      for (int x = 0; x < columns; ++x, upper += channels, lower += channels) {
+        cell += 2 * pitch;
+        if constexpr (narrow == 0) {
+          // `saturate` puts the channels back in order.
+          for (int64_t c = 0; c < pitch; c += V) {
+            const Vec<uint8_t> a = load(upper + c), b = load(lower + c);
+            store(cell + 2 * c, zip<0>(a, b));
+            store(cell + 2 * c + V, zip<1>(a, b));
+          }
+        } else {
+          constexpr int kRun = std::min<int>(narrow, 8);
+          unroll<narrow / kRun>([&](auto run) ONNXSHIFT_LAMBDA {
+            const Vec<uint8_t, 16> pairs = load_zipped(upper + 8 * run, lower + 8 * run);
+            __builtin_memcpy(cell + 16 * run, &pairs, 2 * kRun);
+          });
+        }
+      }
+    });
+  }
+}
+
+ByteSampler::Cursor ByteSampler::cursor_at(int64_t pixel) const {
+  const DeformProblem& geometry = problem_.geometry;
+  const int64_t pixels = geometry.y_layout.pixels, columns = geometry.axes[2].output;
+  return {pixel, int((pixel / pixels - first_image_) * image_step_), int(pixel % pixels / columns),
+          int(pixel % columns)};
+}
+
+// Vectors run along a pixel's samples. Their spare lanes find some cell too, until the next pixel's replace
+// it.
+template <bool Logits>
+void ByteSampler::locate(Cursor& cursor, int pixels, const Located& located) const {
+  const DeformProblem& geometry = problem_.geometry;
+  const DeformAxis down = geometry.axes[1], across = geometry.axes[2];
+  const int64_t samples = problem_.samples(), all = geometry.batch * geometry.y_layout.pixels;
+  const int64_t offset_pitch = geometry.offset_layout.channels, mask_pitch = geometry.mask_layout.channels;
+  const int64_t logits_at = geometry.mask_logits_at;
+  const auto *offsets = static_cast<const float*>(geometry.offset),
+             *masks = static_cast<const float*>(geometry.mask);
+  const auto read = [](const float* tensor, int64_t at, int64_t size) ONNXSHIFT_LAMBDA {
+    if (__builtin_expect(at + L <= size, 1)) return load(tensor + at);
+    return at < size ? load_first(tensor + at, int(size - at)) : Vec<float>{};
+  };
+  const float scale = geometry.offset_scale, gain = problem_.gain, *leads = leads_;
+  const bool xy_order = geometry.xy_order;
+  const int row_step = row_step_, image_step = image_step_, *first_cells = first_cells_;
+  const Located to = located;
+  Cursor at = cursor;
+  for (int64_t base = 0; base < pixels * samples; base += samples, ++at.pixel) {
+    const Anchor vertical(down, at.row), horizontal(across, at.column);
+    for (int64_t s = 0; s < samples; s += L) {
+      const int64_t first = at.pixel * offset_pitch + 2 * s;
+      const Vec<float> a = read(offsets, first, all * offset_pitch),
+                       b = read(offsets, first + L, all * offset_pitch);
+      Vec<float> dy = shuffle<Alternate<0>, float>(a, b), dx = shuffle<Alternate<1>, float>(a, b);
+      if (__builtin_expect(xy_order, 0)) std::swap(dy, dx);
+      const Vec<int> y = vertical.position(dy + load(leads + 2 * s), scale);
+      const Vec<int> x = horizontal.position(dx + load(leads + 2 * s + L), scale);
+      store(to.cells + base + s,
+            (y >> kPixelBits) * row_step + (x >> kPixelBits) + load(first_cells + s) + at.first_cell);
+      // A signed byte holds -128 but not 128. So the weights are negated, and the gain too.
+      const Corners<Vec<int>> weights(y, x);
+      store(to.left + base + s, Vec<int>(-Vec<uint8_t>(twice(weights.top_left | weights.bottom_left << 8))));
+      store(to.right + base + s,
+            Vec<int>(-Vec<uint8_t>(twice(weights.top_right | weights.bottom_right << 8))));
+      Vec<float> mask =
+          masks ? read(masks, at.pixel * mask_pitch + logits_at + s, all * mask_pitch) : splat(1.f);
+      if constexpr (Logits) mask = rational_sigmoid(mask);
+      store(to.gains + base + s, Vec<int>(twice(gain_of(mask, -gain) & 0xffff)));
+    }
+    if (++at.column == across.output) at.column = 0, ++at.row;
+    if (at.row == down.output) at.row = 0, at.first_cell += image_step;
+  }
+  store(to.cells + pixels * samples, Vec<int>{});  // a blend of narrow samples runs on to a whole vector
+  cursor = at;
+}
+
+// A Width of 0 is any that is more than half a vector.
+template <int Width>
+void ByteSampler::blend(const Located& located, int64_t count, uint8_t* to) const {
+  const uint8_t* const image = cells_;
+  const Vec<int16_t> centre = splat(int16_t(problem_.x_zero_point * kPixel)),
+                     zero_point = splat(int16_t(problem_.sample_zero_point));
+  const auto mix = [&](Vec<uint8_t> a, Vec<uint8_t> b, Vec<int> of_a, Vec<int> of_b,
+                       Vec<int> gain) ONNXSHIFT_LAMBDA {
+    const Vec<int16_t> sum = pair_products(a, Vec<int8_t>(of_a)) + pair_products(b, Vec<int8_t>(of_b));
+    return rounded_product(sum + centre, Vec<int16_t>(gain)) + zero_point;
+  };
+  if constexpr (Width == 0) {
+    const int64_t width = width_;
+    with_constant<V, 2 * V, 0>(pitch_, [&, located = located](auto known) ONNXSHIFT_LAMBDA {
+      const int64_t pitch = known ? int64_t{known} : pitch_;
+      for (int64_t s = 0; s < count; ++s, to += width) {
+        const uint8_t *a = image + located.cells[s] * 2 * pitch, *b = a + 2 * pitch;
+        const Vec<int> of_a = splat(located.left[s]), of_b = splat(located.right[s]),
+                       gain = splat(located.gains[s]);
+        for (int64_t c = 0; c < pitch; c += V) {
+          store(to + c, saturate(mix(load(a + 2 * c), load(b + 2 * c), of_a, of_b, gain),
+                                 mix(load(a + 2 * c + V), load(b + 2 * c + V), of_a, of_b, gain)));
+        }
+      }
+    });
+  } else if constexpr (Width <= V / 2) {
+    constexpr int kCell = 2 * Width, kSamples = V / kCell;
+    const auto half = [&, located = located](int64_t s) ONNXSHIFT_LAMBDA {
+      const uint8_t* from[kSamples];
+      unroll<kSamples>([&](auto i)
+                           ONNXSHIFT_LAMBDA { from[i] = image + int64_t{located.cells[s + i]} * kCell; });
+      const auto spread = [&](const int* words) ONNXSHIFT_LAMBDA {
+        if constexpr (kSamples == 1) return splat(words[s]);
+        return shuffle<Repeat<L / kSamples>, int>(load(words + s), Vec<int>{});
+      };
+      return mix(load_runs<kCell>([&](int i) ONNXSHIFT_LAMBDA { return from[i]; }),
+                 load_runs<kCell>([&](int i) ONNXSHIFT_LAMBDA { return from[i] + kCell; }),
+                 spread(located.left), spread(located.right), spread(located.gains));
+    };
+    for (int64_t s = 0; s < count; s += 2 * kSamples) {
+      const Vec<int64_t> runs = Vec<int64_t>(saturate(half(s), half(s + kSamples)));
+      store(to + s * Width, Vec<uint8_t>(shuffle<Unpacked, int64_t>(runs, runs)));
+    }
+  }
+}
+
+void ByteSampler::sample(int64_t first_pixel, int pixels, uint8_t* panel, Scratch& scratch) const {
+  const int64_t samples = problem_.samples(), most = std::max<int64_t>(kLocatedSamples / samples, 1);
+  const int64_t pitch = round_up(most * samples, L) + 2 * L;
+  int* const words = scratch.take<int>(4 * pitch);
+  const Located located{words, words + pitch, words + 2 * pitch, words + 3 * pitch};
+  Cursor cursor = cursor_at(first_pixel);
+  for (int64_t p = 0; p < pixels; p += most) {
+    const int count = int(std::min(most, pixels - p));
+    problem_.geometry.mask_logits_at ? locate<true>(cursor, count, located)
+                                     : locate<false>(cursor, count, located);
+    with_constant<4, 8, 16, 32, 0>(width_ > V / 2 ? 0 : width_, [&](auto width) {
+      blend<width>(located, count * samples, panel + p * samples * width_);
+    });
+  }
+}
+
+void ByteSampler::queue(int64_t first_pixel, int pixels, Lookahead& lookahead) const {
+  const DeformProblem& geometry = problem_.geometry;
+  const auto queue_field = [&](const void* tensor, const Layout& layout) {
+    const int64_t bytes = layout.channels * sizeof(float);
+    lookahead.add(tensor, first_pixel * bytes, pixels * bytes);
+  };
+  queue_field(geometry.offset, geometry.offset_layout);
+  if (geometry.mask && !geometry.mask_logits_at) queue_field(geometry.mask, geometry.mask_layout);
+
+  // Earlier tiles have read the rows above. This is the one that offsets of a few pixels reach first.
+  constexpr int kReach = 5;
+  const DeformAxis &down = geometry.axes[1], &across = geometry.axes[2];
+  const Cursor at = cursor_at(first_pixel);
+  const int64_t row = at.row * down.stride - down.pad + (down.kernel - 1) * down.dilation + kReach;
+  const int64_t first = at.first_cell + row * row_step_ + at.column * across.stride, cell = 2 * pitch_;
+  for (int64_t g = 0; g < geometry.offset_group && row < down.size + 2; ++g)
+    lookahead.add(cells_, (g * most_images_ * image_step_ + first) * cell, pixels * across.stride * cell);
+}
+
+ONNXSHIFT_TARGET_END
