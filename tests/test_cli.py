@@ -17,7 +17,7 @@ import onnxruntime
 import pytest
 
 import onnxshift
-from onnxshift import cases, cli
+from onnxshift import cases, cli, models
 from onnxshift.measure.error import relative_error
 from onnxshift.measure.runtime import runtime_errors
 
@@ -131,6 +131,16 @@ def test_optimize_says_when_there_is_nothing_to_compare_with(command):
     save("unknown.onnx", "g (float[2] x) => (float[2] y) { y = acme.Magic(x) }")
     out = command("optimize", "unknown.onnx", "-o", "out.onnx")
     assert "unknown custom op acme::Magic" in out and "did not run" in out
+    assert "a kernel for acme::Magic" in command(
+        "optimize", "unknown.onnx", "-o", "no.onnx", "--strict", status=1
+    )
+    assert not Path("no.onnx").exists()
+
+
+def test_optimize_for_the_cpu(command):
+    onnx.save(models.centernet_neck((1, 64, 9, 8), (64,)), "neck.onnx")
+    out = command("optimize", "neck.onnx", "-o", "out.onnx", "--target", "cpu", "--strict")
+    assert "Fused 1 Conv3x3" in out and "Wrote out.onnx" in out
 
 
 def test_a_size_that_the_model_refuses_does_not_turn_the_check_off(command):

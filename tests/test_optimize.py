@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnxshift
+from onnxshift.graph import parse
 from onnxshift.graph.constants import constant
 from onnxshift.graph.load import load_model
 from onnxshift.rewrite import Fusion, optimize_ir, optimize_with_report
@@ -196,10 +197,30 @@ def test_a_sparse_constant_is_read():
     assert "BlurPool" in check(model)[0]
 
 
-def test_a_map_type_is_not_called_invalid():
-    model = build("y = Relu(x)", inputs=", map(int64, float) m")
-    with pytest.raises(onnxshift.OnnxShiftError, match="cannot be rewritten: Map types"):
-        onnxshift.optimize(model)
+def test_map_types_survive():
+    body = """b = Conv<group=4>(x, w) y = Conv(b, k) f = Flatten(y)
+        z = ai.onnx.ml.ZipMap<classlabels_int64s=[3, 4, 5, 6]>(f)"""
+    model = build(body, (2, 4, 3, 3), outputs=", seq(map(int64, float[])) z", k=noise(4, 4, 1, 1))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    model.graph.output[1].type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField("shape")
+    feeds = {"x": noise(2, 4, 3, 3).astype(np.float32)}
+    tuned = onnxshift.InferenceSession(model.SerializeToString())
+    assert tuned.report.fused and tuned.report.tuned
+    results = onnxshift.optimize(model), onnxshift.lower(model)
+    assert all(result.graph.output[1] == model.graph.output[1] for result in results)
+    for session in (tuned, *map(stock, results)):
+        assert session.run(["z"], feeds)[0] == [
+            pytest.approx(row, rel=1e-4) for row in stock(model).run(["z"], feeds)[0]
+        ]
+
+
+def test_a_source_with_nothing_to_fuse_is_parsed_only_twice(monkeypatch):
+    sources = []
+    monkeypatch.setattr(
+        parse, "_parse", lambda source, real=parse._parse: sources.append(source) or real(source)
+    )
+    model = build("y = Relu(x)")
+    assert onnxshift.optimize(model) == model and len(sources) == 2
 
 
 @pytest.mark.parametrize(

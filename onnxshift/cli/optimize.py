@@ -7,6 +7,7 @@ import typer
 
 from onnxshift.cli import _options
 from onnxshift.cli._output import say, say_json
+from onnxshift.errors import OnnxShiftError
 
 if TYPE_CHECKING:
     from onnxshift.report import Report
@@ -21,6 +22,10 @@ def optimize(
         Literal["cpu"] | None,
         typer.Option(help="Also take over 3x3 convolutions and layouts: faster on any CPU, slower on a GPU."),
     ] = None,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Fail, and write nothing, if a custom op is left that has no kernel."),
+    ] = False,
     check: _options.Check = True,
     shape: _options.Shapes = None,
     dim: _options.Dims = None,
@@ -38,6 +43,10 @@ def optimize(
     optimized, report = optimize_with_report(model, target)
     if not as_json:
         _say_report(report)
+    if strict and report.unknown:
+        raise OnnxShiftError(
+            f"{path} was not written: it would need a kernel for {', '.join(report.unknown)}"
+        )
     outcome = write_checked(optimized, path, model, sizes if check else None, as_json)
     if as_json:
         say_json(

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxshift.errors import OnnxShiftError
-from onnxshift.graph import external, protos
+from onnxshift.graph import external, maps, protos
 from onnxshift.graph.parse import ModelSource as ModelSource
 from onnxshift.graph.parse import Parsed
 
@@ -34,7 +34,7 @@ def load_model(source: ModelSource | Parsed, data_folder: str | os.PathLike[str]
         for graph in protos.all_graphs(proto):
             _densify_initializers(graph)
             _type_passed_inputs(graph)
-        model = ir.serde.deserialize_model(proto)
+        model = maps.deserialize(proto)
         model.meta.update({HAS_RAW_TEXT: has_raw_text, EXTERNAL_FILES: files})
         return model
     except OnnxShiftError as error:
@@ -45,7 +45,7 @@ def load_model(source: ModelSource | Parsed, data_folder: str | os.PathLike[str]
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        is_valid = isinstance(cause, NotImplementedError)  # The IR has no map types, for one.
+        is_valid = isinstance(cause, NotImplementedError)  # Such as a map type inside a subgraph.
         verdict = "cannot be rewritten" if is_valid else "is not a valid ONNX model"
         raise OnnxShiftError(f"{name} {verdict}: {' '.join(str(cause).split())}") from error
 

@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnx.external_data_helper import ExternalDataInfo
 
 from onnxshift.errors import OnnxShiftError
-from onnxshift.graph import external, protos
+from onnxshift.graph import external, maps, protos
 from onnxshift.graph.atomic import atomic_write, publish, scratch_beside, unwinding_on_signals, write_errors
 from onnxshift.graph.load import HAS_RAW_TEXT
 from onnxshift.graph.normalize import fix_names
@@ -35,6 +35,7 @@ def serialize(model: ir.Model) -> onnx.ModelProto:
     """Every model leaves the IR through here, so no edit has to keep names unique."""
     fix_names(model.graph)
     proto = ir.serde.serialize_model(model)
+    maps.restore(model, proto)
     if model.meta.get(HAS_RAW_TEXT):
         protos.restore_text(proto)
     return proto

@@ -8,10 +8,10 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from onnxshift import opset
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.save import save_model, to_proto
 from onnxshift.rewrite import optimize_ir
+from onnxshift.rewrite.lowering.tailoring import embedder
 from onnxshift.torch._deform_conv import StaticFilters, translation_table
 
 _AXES = {3: ["length"], 4: ["height", "width"], 5: ["depth", "height", "width"]}
@@ -55,8 +55,9 @@ def export(
         _pin_fixed_axes(program)
         program.rename_axes(_axis_names(program.model))
 
+    embed = embedder(program.model)
     optimize_ir(program.model)
-    opset.embed(program.model)
+    embed(program.model)
     if f is not None:
         save_model(program.model, f)
     return to_proto(program.model)

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from onnxshift.graph import maps
 from onnxshift.graph.build import Builder
 from onnxshift.graph.constants import constant
 from onnxshift.graph.load import load_model
@@ -97,7 +98,7 @@ def _in_memory(source: str | bytes, options: onnxruntime.SessionOptions) -> ir.M
     content = onnxruntime.ModelCompiler(
         options, source, graph_optimization_level=level, get_initializer_location_func=hold
     ).compile_to_bytes()
-    model = ir.serde.deserialize_model(onnx.ModelProto.FromString(content))
+    model = maps.deserialize(onnx.ModelProto.FromString(content))
     values = [value for graph in model.graphs() for value in graph.initializers.values()]
     if any(value.dtype == ir.DataType.STRING for value in values):  # ModelCompiler drops their text.
         held.clear()
