@@ -14,11 +14,12 @@ from onnxshift import models
 from tests.native.build import ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"  # test_recipes.py runs these, each with its own model
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def steps(page):
-    for language, text in BLOCK.findall(page.read_text()):
+def steps(markdown):
+    for language, text in BLOCK.findall(markdown):
         if language == "python":
             yield text
         else:
@@ -26,7 +27,11 @@ def steps(page):
             yield from (words for words in lines if words[:1] == ["onnxshift"])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page != RECIPES and any(steps(page.read_text()))],
+    ids=lambda page: page.name,
+)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     for name in re.findall(r"^(?:import|from) (torch|timm|openvino)", page.read_text(), re.MULTILINE):
         pytest.importorskip(name)
@@ -36,7 +41,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)).save("photo.jpg")
     module = types.ModuleType("snippets")
     monkeypatch.setitem(sys.modules, "snippets", module)
-    for index, step in enumerate(steps(page)):
+    for index, step in enumerate(steps(page.read_text())):
         if isinstance(step, list):
             run(sys.executable, "-m", *step)
             continue
