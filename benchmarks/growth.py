@@ -28,6 +28,8 @@ ROWS: dict[str, Callable[..., onnx.ModelProto]] = {
     ),
     "ConvBlurPool, width": lambda k, **o: models.conv_blur_pool((2, 128, 56, 56 * k), 128, **o),
     "DeformAttention, width": lambda k, **o: models.deformable_attention((1, 256, 64, 64 * k), **o),
+    "BlurUpsample, width": lambda k, **o: models.blur_upsample((4, 64, 112, 112 * k), **o),
+    "AliasFreeActivation, length": lambda k, **o: models.alias_free_activation((1, 64, 24000 * k), **o),
     "DeformRoIPool, boxes": lambda k, **o: models.deform_roi_pool(boxes=1000 * k, sampling_ratio=2, **o),
     "DeformPSRoIPool, boxes": lambda k, **o: models.deform_ps_roi_pool(boxes=1000 * k, **o),
 }

@@ -14,6 +14,8 @@ SMALL = {
     "conv_blur_pool": {"shape": (1, 5, 13, 12), "filters": 7},
     "conv3x3": {"shape": (1, 13, 12, 5), "filters": 7, "channels_last": 1, "transpose_output": 1},
     "deform_conv": {"shape": (2, 9, 8, 6), "filters": 4, "group": 2, "dilations": [2, 1], "channels_last": 1},
+    "blur_upsample": {"shape": (2, 5, 7, 6), "size": 5},
+    "alias_free_activation": {"shape": (2, 5, 13)},
     "deform_roi_pool": {"shape": (2, 5, 13, 12), "boxes": 6},
     "deform_ps_roi_pool": {"shape": (2, 18, 13, 12), "boxes": 6, "size": 3},
     "deformable_attention": {"shape": (2, 12, 7, 6), "levels": 2, "heads": 3},

@@ -19,7 +19,8 @@ from benchmarks.attention_layers import LAYERS, Attention
 from benchmarks.gpu.build import ROOT, build, source_hash
 from benchmarks.gpu.checks import check_table, sanitize
 from benchmarks.gpu.layers import TOLERANCES, time_attention, time_layer
-from benchmarks.workloads import TABLES, Layer, blur, deform
+from benchmarks.gpu.resampling import time_resampling
+from benchmarks.workloads import RESAMPLING, TABLES, Layer, blur, deform
 from tests.native.gpu.cases import gpu_table
 
 STEPS = ("check", "sanitize", "time", "sessions")
@@ -29,6 +30,7 @@ _REHEARSED = [
     blur((2, 3, 9, 12), 4, max_kernel_shape=[2, 2]),
     blur((1, 9, 12, 8), channels_last=1, border="zero"),
 ]
+_REHEARSED_RESAMPLING = {"upsample": [blur((2, 3, 5, 6), 4)], "activation": [blur((1, 3, 40), 12)]}
 
 
 def workloads() -> list[Layer]:
@@ -98,6 +100,9 @@ def run_steps(record: dict[str, Any], steps: list[str], emulation: Path | None) 
         attention = [Attention(((5, 7), (3, 4)), heads=2, width=8)] if emulation else LAYERS
         for layer, precision in itertools.product(attention, ("float32", "float16")):
             rows.append(shown(time_attention(library, layer, precision, device)))
+        for table, listed in (_REHEARSED_RESAMPLING if emulation else RESAMPLING).items():
+            for layer, precision in with_precisions(listed):
+                rows.append(shown(time_resampling(library, table, layer, precision, device)))
         record["geometric_means"] = summary(rows, cache_bytes)
         failures["layers"] = [row for row in rows if not row["error"] <= TOLERANCES[row["precision"]]]
         yield

@@ -115,10 +115,10 @@ def time_attention(library: Path, layer: Attention, precision: str, device: str)
     inputs = [torch.from_numpy(x).to(device) for x in case.feeds().values()]
     expected = TorchLayer(layer.levels).to(device)(*(tensor.float() for tensor in inputs))
     peer = TorchLayer(layer.levels).to(device, inputs[0].dtype)
-    return _compare(library, case, given, precision, expected, {"peer": lambda: peer(*inputs)})
+    return compare(library, case, given, precision, expected, {"peer": lambda: peer(*inputs)})
 
 
-def _compare(
+def compare(
     library: Path,
     case: Case,
     given: Sequence[torch.Tensor | None],
@@ -157,7 +157,7 @@ def time_layer(library: Path, layer: Layer, precision: str, device: str) -> dict
 
     given = inputs if layer.filters else [*inputs, None, None]
     case = Case(str(layer), op_type, tuple(t if t is None else t.cpu().numpy() for t in given), attributes)
-    row = _compare(library, case, given, precision, expected, engines_of(inputs, attributes))
+    row = compare(library, case, given, precision, expected, engines_of(inputs, attributes))
     if not layer.filters:
         times = row["microseconds"]
         moved = (1 + expected.numel() / inputs[0].numel()) / 2  # of the bytes that the copy moves

@@ -8,7 +8,7 @@ ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 constexpr int L = kLanes<float>;
-constexpr int kBandBytes = 12 * 1024;  // of the output: the strips of a band share its cache lines
+constexpr int kBandBytes = 32 * 1024;  // of the output: the strips of a band share its cache lines
 constexpr int kLeastRows = 16;         // in the whole problem, to repay the tables
 
 // For each column of a strip, one of the terms of its sum.
@@ -43,8 +43,8 @@ bool tabulate(const UpAxis& axis, Border border, int left, Term* terms) {
 // Some rows of one plane.
 template <class Stored>
 struct Band {
-  const Stored* x;
-  const int64_t* offsets;  // of the input rows from the first that is read, or -1 for zeros
+  const Stored *x, *next_x;  // the plane, and about where the next band starts
+  const int64_t* offsets;    // of the input rows from the first that is read, or -1 for zeros
   Stored* y;
   int phase, rows;
   float scale, bias;
@@ -59,8 +59,9 @@ void upsample_band(const UpsampleProblem& problem, const Term* terms, const Band
   const bool is_plain = !problem.scale && !problem.bias && !activation.enabled;
   Vec<float> taps[Terms * Stride];
   unroll<Terms * Stride>([&](auto tap) ONNXSHIFT_LAMBDA { taps[tap] = splat(problem.height.taps[tap]); });
-  // Strips defeat the processor's own prefetching, so each store asks for a part of the next band.
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(band.y + elements);
+  // Strips defeat the processor's own prefetching, so each step asks for a part of the next band.
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(band.y + elements),
+            input_ahead = reinterpret_cast<uintptr_t>(band.next_x);
   for (int64_t left = 0; left < width; left += L, terms += Terms) {
     Vec<float> weights[Terms], widened[Terms];
     Vec<int> lanes[Terms];
@@ -92,9 +93,10 @@ void upsample_band(const UpsampleProblem& problem, const Term* terms, const Band
         });
         if (__builtin_expect(!is_plain, 0)) sum = activate(sum * band.scale + band.bias, activation);
         if (__builtin_expect(uint64_t(at) < elements, 1)) store_up_to(y + at, sum, width - left);
-        prefetch(ahead + phase * L * sizeof(Stored));
+        prefetch<kSecondLevel>(ahead + phase * L * sizeof(Stored));
         at += width;
       });
+      prefetch(input_ahead += L * sizeof(Stored) / Stride);
       ahead += Stride * L * sizeof(Stored);
     }
   }
@@ -147,8 +149,9 @@ bool run(const UpsampleProblem& problem, Stored* y, Runtime& runtime) {
     const int phase = height.place(0).phase, pixels = rows / height.stride;
     int64_t plane = begin / bands, index = begin % bands, channel = plane % channels;
     for (int64_t item = begin; item < end; ++item) {
+      const Stored* x = static_cast<const Stored*>(problem.x) + plane * problem.x_layout.pixels;
       upsample(problem, terms,
-               {static_cast<const Stored*>(problem.x) + plane * problem.x_layout.pixels,
+               {x, x + std::min<int64_t>((index + 1) * pixels, height.size) * problem.width.size,
                 offsets + index * pixels, y + plane * problem.y_layout.pixels + index * rows * width, phase,
                 std::min(rows, int(height.output - index * rows)), scales[channel], biases[channel]});
       if (++index < bands) continue;

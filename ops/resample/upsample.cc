@@ -54,6 +54,19 @@ void widen_pixels(const Real* from, int64_t count, int64_t block, const UpAxis& 
   const int64_t step = axis.stride * block;
   for (int phase = 0; phase < axis.stride; ++phase) {
     const Comb comb = Comb::of_phase(axis, phase, block);
+    if (block % L == 0) {  // Each vector can go straight to its place.
+      Real* place = to + phase * block;
+      int64_t within = 0;
+      in_vectors<Real, 8, 1>(count * block, [&](auto vectors, int64_t i) ONNXSHIFT_LAMBDA {
+        Vec<Real> sums[vectors] = {};
+        comb.add_to(sums, from + i);
+        unroll<vectors>([&](auto n) ONNXSHIFT_LAMBDA {
+          store(place + within, sums[n]);
+          if ((within += L) == block) within = 0, place += step;
+        });
+      });
+      continue;
+    }
     Real* filtered = axis.stride == 1 ? to : spare;
     in_vectors<Real, 4, 4>(count * block, [&](auto vectors, int64_t i) ONNXSHIFT_LAMBDA {
       Vec<Real> sums[vectors] = {};
@@ -92,10 +105,14 @@ void blend_rows(const Real* from, int64_t pitch, const UpAxis& axis, int phase, 
   const bool is_plain = !finish.scale && !finish.activation.enabled;
   Comb comb = Comb::of_phase(axis, phase, pitch);
   for (int row = 0; row < rows; ++row, y += y_pitch) {
+    const uintptr_t ahead =
+        reinterpret_cast<uintptr_t>(y) + rows * y_pitch * sizeof(Stored);  // the next band
     in_vectors<Real, 4, 1>(count, [&](auto vectors, int64_t i) ONNXSHIFT_LAMBDA {
       Vec<Real> sums[vectors] = {};
       comb.add_to(sums, from + i);
       if (!is_plain) unroll<vectors>([&](auto n) ONNXSHIFT_LAMBDA { sums[n] = finish(sums[n], i + n * L); });
+      unroll<vectors>([&](auto n)
+                          ONNXSHIFT_LAMBDA { prefetch<kSecondLevel>(ahead + (i + n * L) * sizeof(Stored)); });
       unroll<vectors - 1>([&](auto n) ONNXSHIFT_LAMBDA { store(y + i + n * L, sums[n]); });
       store_up_to(y + i + (vectors - 1) * L, sums[vectors - 1], count - i - (vectors - 1) * L);
     });
