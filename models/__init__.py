@@ -4,7 +4,6 @@ Those that users can build are in `onnxshift.models`. Each model here has one in
 `python -m models` writes the files of `HEADLINE`.
 """
 
-import functools
 import importlib
 import re
 from collections.abc import Callable
@@ -23,29 +22,22 @@ FOLDER = Path(__file__).parents[1] / "build" / "models"
 
 @dataclass(frozen=True)
 class Entry:
-    """`twin` builds the same network without anti-aliasing. `source` is the package that defines it."""
+    """`source` is the package that defines it."""
 
     build: Builder
-    twin: Builder | None = None
     source: str = "ours"
-
-
-def _with_twin(build: Callable[..., onnx.ModelProto], **settings: object) -> Entry:
-    return Entry(functools.partial(build, **settings), functools.partial(build, blur=0, **settings))
 
 
 def _exported(source: str, function: str, *arguments: object) -> Entry:
     """Imports PyTorch only when the model is built."""
-    return Entry(
-        lambda: getattr(importlib.import_module("models.exported"), function)(*arguments), None, source
-    )
+    return Entry(lambda: getattr(importlib.import_module("models.exported"), function)(*arguments), source)
 
 
 # The networks of the tests, and of the benchmarks of int8, saved files and loading.
 NETWORKS = {
-    "resnetblur18": _with_twin(shipped.resnet, depth=18),
-    "resnetblur50": _with_twin(shipped.resnet, depth=50),
-    "MobileNetV2 with blurs": _with_twin(shipped.mobilenet_v2),
+    "resnetblur18": Entry(lambda: shipped.resnet(depth=18)),
+    "resnetblur50": Entry(lambda: shipped.resnet(depth=50)),
+    "MobileNetV2 with blurs": Entry(shipped.mobilenet_v2),
     "mobilenetv4_conv_blur_medium": _exported("timm", "from_timm", "mobilenetv4_conv_blur_medium"),
     "ResNet-50, deformable c3 to c5": Entry(lambda: shipped.resnet(depth=50, blur=0, deformable=True)),
     "CenterNet-style neck": Entry(shipped.centernet_neck),
