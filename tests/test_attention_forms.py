@@ -139,26 +139,3 @@ def test_a_form_in_float16():
         session = onnxshift.InferenceSession(half.SerializeToString())
         assert [fusion.op_type for fusion in session.report.fused] == ["DeformAttention"]
         np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=0.03)
-
-
-def test_transformers_deformable_detr():
-    pytest.importorskip("transformers")
-    import torch
-    import transformers
-
-    from models.exporting import export, randomize
-    from models.from_transformers import detector
-
-    torch.manual_seed(0)
-    backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic", out_indices=[2, 3, 4]
-    )
-    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 7}
-    image = torch.randn(2, 3, 96, 128)
-    network = randomize(detector("deformable_detr", backbone_config=backbone, **sizes), image)
-    model = export(network, image, dynamic={0: "batch"})
-    session = onnxshift.InferenceSession(model.SerializeToString())
-    assert [fusion.op_type for fusion in session.report.fused] == ["DeformAttention"] * 3
-    image = torch.randn(3, 3, 96, 128)
-    for ours, theirs in zip(session.run(None, {"input": image.numpy()}), network(image), strict=True):
-        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)

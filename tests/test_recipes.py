@@ -93,3 +93,22 @@ def test_a_centernet_file(follow):
     results = session.run(None, feeds)[0], forms.run("served.onnx", feeds, library=True)
     assert max(relative_error(result, expected) for result in results) < 1e-5
     assert {node.domain for node in onnx.load("standard.onnx").graph.node} == {""}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_detr_from_transformers(follow):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from models.exporting import randomize
+    from models.from_transformers import detector
+
+    torch.manual_seed(0)
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic", out_indices=[2, 3, 4]
+    )
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 7}
+    images = torch.randn(2, 3, 320, 320)
+    network = randomize(detector("deformable_detr", backbone_config=backbone, **sizes), images)
+    session = follow("A DETR from transformers", detr=network.network)["session"]
+    assert [fusion.op_type for fusion in session.report.fused] == ["DeformAttention"] * 3
+    for ours, theirs in zip(session.run(None, {"image": images.numpy()}), network(images), strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
