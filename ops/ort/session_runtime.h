@@ -25,9 +25,12 @@ class SessionRuntime : public Runtime {
     return data_of(output);
   }
 
+  // The arena lays the buffers of different threads side by side. Without a gap, a core's prefetcher keeps
+  // taking lines that another core writes, which can cost all that the second thread gains.
   void* allocate(size_t bytes) override {
+    constexpr size_t kGap = 4096;
     void* scratch = nullptr;
-    check(AllocatorAlloc(allocator_, bytes, &scratch));
+    check(AllocatorAlloc(allocator_, bytes + kGap, &scratch));
     require(scratch, "could not allocate ", bytes, " bytes of scratch");
     return scratch;
   }
