@@ -263,3 +263,32 @@ def test_custom_nodes_are_declined_with_a_reason(original, changed, reason):
     assert not optimize_with_report(model)[1].fused
     with pytest.raises(Exception, match=reason):
         onnxshift.InferenceSession(model.SerializeToString())
+
+
+@pytest.mark.parametrize(("axis", "is_taken"), [(-1, True), (2, False)])
+def test_a_custom_node_takes_in_the_softmax_and_the_reference_points(axis, is_taken):
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 16, "mmdeploy": 1]>
+        g (float[N,30,3,5] value, float[N,Q,3,2,4,2] offsets, float[N,Q,3,8] logits,
+           float[N,Q,1,2,1,2] points) => (float[N,Q,15] y)
+        <int64[2,2] shapes = {{4, 6, 3, 2}}, int64[2] starts = {{0, 24}},
+         int64[5] by_level = {{0, 0, 3, 2, 4}}, float[2,1,2] sides = {{6, 4, 2, 3}}> {{
+            scaled = Div(offsets, sides) locations = Add(points, scaled)
+            shares = Softmax<axis={axis}>(logits) weights = Reshape(shares, by_level)
+            y = mmdeploy.{MMDEPLOY}(value, shapes, starts, locations, weights)
+        }}""")
+    rng = np.random.default_rng(0)
+    shapes = {
+        "value": (2, 30, 3, 5),
+        "offsets": (2, 7, 3, 2, 4, 2),
+        "logits": (2, 7, 3, 8),
+        "points": (2, 7, 1, 2, 1, 2),
+    }
+    feeds = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    value, offsets, logits, points = feeds.values()
+    locations = (points + offsets / np.float32([[[6, 4]], [[2, 3]]])).reshape(2, 7, 3, 8, 2)
+    weights = np.exp(logits) / np.exp(logits).sum(axis, keepdims=True)
+    expected = reference.deform_attention(value, np.array([[4, 6], [3, 2]]), locations, weights)
+    optimized = onnxshift.optimize(model)
+    left = {node.op_type for node in optimized.graph.node} - {"Reshape", "DeformAttention"}
+    assert left == (set() if is_taken else {"Softmax"})
+    assert relative_error(run(optimized, feeds, library=True), expected) < 1e-6

@@ -11,21 +11,29 @@ from onnxshift.graph.build import Builder, Operand
 from onnxshift.graph.constants import constant
 from onnxshift.graph.edit import replace_value, take_over
 from onnxshift.graph.inference import Described
-from onnxshift.graph.read import FLOATS, dtype_of, static_dim, static_shape
+from onnxshift.graph.read import FLOATS, attribute, dtype_of, producer, static_dim, static_shape
+from onnxshift.graph.sizes import Sizes
 from onnxshift.rewrite.journal import Journal, rewrite_each
 from onnxshift.rewrite.limits import declining, require_supported
+from onnxshift.rewrite.sizes import OurSizes
+from onnxshift.rewrite.spelled_out.attention.locations import Locations, cast, read
+from onnxshift.rewrite.spelled_out.attention.tracing import uncast
+from onnxshift.rewrite.spelled_out.axes import Index, Layout, axis
 from onnxshift.spec import DOMAIN, DeformAttention
 from onnxshift.spec.dialects import ATTENTION_DIALECTS, IGNORED, AttentionDialect, attention_dialect_of
-from onnxshift.spec.op import Shape, product
+from onnxshift.spec.op import product
 
+_AXES = ("batch", "query", "head", "level", "point", "xy")
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
 
 
 def apply(model: ir.Model, journal: Journal) -> None:
     """Rewrites each node."""
+    sizes = OurSizes(model)
     for dialect in ATTENTION_DIALECTS:
         for domain in dialect.domains:
-            rewrite_each(model, journal, functools.partial(_rewrite, dialect), dialect.op_type, domain=domain)
+            rewrite = functools.partial(_rewrite, sizes, dialect)
+            rewrite_each(model, journal, rewrite, dialect.op_type, domain=domain)
 
 
 def describe(node: ir.Node) -> list[Described] | None:
@@ -42,56 +50,85 @@ def describe(node: ir.Node) -> list[Described] | None:
     return [(ir.TensorType(dtype) if dtype else None, ir.Shape([batch, queries, *channels]))]
 
 
-def _rewrite(dialect: AttentionDialect, node: ir.Node, journal: Journal) -> None:
+def _rewrite(sizes: Sizes, dialect: AttentionDialect, node: ir.Node, journal: Journal) -> None:
     value, shapes, starts, locations, weights = _inputs(node)
     dtype = dtype_of(node)
     require_supported(dtype)
-    levels = static_dim(locations, 3) or static_dim(weights, 3)
-    each = static_dim(locations, 4) or static_dim(weights, 4)
-    points = product(levels, each)
+    assert dtype is not None
+    levels, each = (static_dim(locations, at) or static_dim(weights, at) for at in (3, 4))
+    points, counts = product(levels, each), [each] * levels if levels and each else [0]
+    _require_valid(counts, value, shapes, starts, locations, weights)
 
-    def merged(x: ir.Value) -> Shape | None:
-        shape = static_shape(x)
-        return shape and (*shape[:3], product(*shape[3:5]), *shape[5:])
-
-    attributes = {"points": [each] * levels if levels and each else [0]}
-    known = static_shape(value) or (None,) * 4
-    with declining():
-        spec = DeformAttention.create(attributes)
-        spec.output_shape(
-            known, static_shape(shapes), merged(locations), merged(weights), static_shape(starts), None, None
-        )
-        if (sizes := constant(shapes)) is not None and (firsts := constant(starts)) is not None:
-            spec.levels(sizes.astype(np.int64), firsts.astype(np.int64), known[1])
-
-    build = Builder(node)
-
-    def cast(x: ir.Value, to: Any) -> Operand:
-        if x.dtype == to:
-            return x
-        fixed = constant(x)
-        return build.op("Cast", x, to=to) if fixed is None else fixed.astype(to.numpy())
-
+    build, arithmetic = Builder(node), _arithmetic(sizes, locations, weights)
+    offsets, logits = arithmetic.offsets[0] if arithmetic else locations, _logits(build, weights, points)
     inputs = [
         value,
-        cast(shapes, ir.DataType.INT64),
-        build.op("Reshape", cast(locations, dtype), [0, 0, 0, points or -1, 2]),
-        build.op("Reshape", cast(weights, dtype), [0, 0, 0, points or -1]),
-        cast(starts, ir.DataType.INT64),
+        _as_int64(build, shapes),
+        build.op("Reshape", cast(build, offsets, dtype), [0, 0, 0, points or -1, 2]),
+        build.op("Reshape", cast(build, logits or weights, dtype), [0, 0, 0, points or -1]),
+        _as_int64(build, starts),
+        *(arithmetic.operands(build, sizes, dtype) if arithmetic else ()),
     ]
-    fused = build.node("DeformAttention", inputs, attributes, DOMAIN)
+    fused = build.node(
+        "DeformAttention", inputs, {"points": counts, "softmax": int(logits is not None)}, DOMAIN
+    )
     take_over(fused, node)
-    y, old = fused.outputs[0], node.outputs[0]
+    y = fused.outputs[0]
     if dialect.keeps_heads:
-        y.type = old.type
-        y.shape = old.shape and ir.Shape([*old.shape[:2], product(*known[2:])])
-        sizes_of_heads: Operand = [0, 0, *filter(None, known[2:])]
-        if None in known[2:]:
-            last = build.op("Gather", build.op("Shape", value), [2, 3])
-            sizes_of_heads = build.op("Concat", [0, 0], last, axis=0)
-        y = build.op("Reshape", y, sizes_of_heads)
-    replace_value(old, y)
+        y.dtype, last = dtype, [static_dim(value, 2), static_dim(value, 3)]
+        shape: Any = [0, 0, *last]
+        if None in last:
+            shape = build.op("Concat", [0, 0], build.op("Gather", build.op("Shape", value), [2, 3]), axis=0)
+        y = build.op("Reshape", y, shape)
+    replace_value(node.outputs[0], y)
     journal.fuse(fused, dialect.op_type)
+
+
+def _require_valid(
+    counts: list[int], value: ir.Value, shapes: ir.Value, starts: ir.Value, *of_points: ir.Value
+) -> None:
+    known = static_shape(value) or (None,) * 4
+    merged = [s and (*s[:3], product(*s[3:5]), *s[5:]) for s in map(static_shape, of_points)]
+    with declining():
+        spec = DeformAttention.create({"points": counts})
+        spec.output_shape(known, static_shape(shapes), *merged, static_shape(starts), None, None)
+        if (sides := constant(shapes)) is not None and (firsts := constant(starts)) is not None:
+            spec.levels(sides.astype(np.int64), firsts.astype(np.int64), known[1])
+
+
+def _arithmetic(sizes: Sizes, locations: ir.Value, weights: ir.Value) -> Locations | None:
+    """The reference points and factors that the op can take in."""
+    shape, checked = sizes.shape(locations), sizes.shape(weights)
+    if shape is None or checked is None or not all(isinstance(size, int) for size in shape[2:]):
+        return None
+    layout = Layout.of([axis(Index(name, size)) for name, size in zip(_AXES, shape, strict=True)])
+    found = read(sizes, (locations, layout), checked[:2])
+    # It reads GridSample's grid. Here a `2 * x - 1` is no change of coordinates, and must stay.
+    return found if found.coordinates == "grid" else None
+
+
+def _logits(build: Builder, weights: ir.Value, points: int | None) -> ir.Value | None:
+    """In the shape of `weights`, the input of a Softmax over all the points of a head."""
+    reshape = producer(uncast(weights), "Reshape")
+    softmax = reshape and producer(uncast(reshape.inputs[0]), "Softmax")
+    if reshape is None or softmax is None or (logits := softmax.inputs[0]) is None or not logits.shape:
+        return None
+    if (
+        points is None
+        or logits.shape[-1] != points
+        or attribute(softmax, "axis") not in (-1, len(logits.shape) - 1)
+    ):
+        return None
+    reshaped = build.op(
+        "Reshape", logits, reshape.inputs[1], **{name: a.value for name, a in reshape.attributes.items()}
+    )
+    reshaped.dtype = logits.dtype
+    return reshaped
+
+
+def _as_int64(build: Builder, x: ir.Value) -> Operand:
+    fixed = None if x.dtype == ir.DataType.INT64 else constant(x)
+    return cast(build, x, ir.DataType.INT64) if fixed is None else fixed.astype(np.int64)
 
 
 def _inputs(node: ir.Node) -> list[ir.Value]:
@@ -111,7 +148,7 @@ def _inputs(node: ir.Node) -> list[ir.Value]:
             raise Declined(
                 f"its {name} is not {'an integer' if types is _INTEGERS else 'a float'} tensor of rank {rank}"
             )
-    for name, attribute in node.attributes.items():
-        if name not in IGNORED and attribute.type != ir.AttributeType.STRING:
+    for name, given in node.attributes.items():
+        if name not in IGNORED and given.type != ir.AttributeType.STRING:
             raise Declined(f"it has the unknown attribute {name}")
     return values

@@ -52,8 +52,20 @@ def attention_node(g: Builder, x: str) -> str:
     else:
         if g.chance(0.5):
             shapes, starts = (g.op("Cast", sizes, to=TensorProto.INT32) for sizes in (shapes, starts))
-        locations = g.op("Add", rows(moves, levels, each, 2), 0.5)
-        inputs = value, shapes, starts, locations, rows(logits, levels, each)
+        locations = rows(moves, levels, each, 2)
+        for op_type in g.pick(["Add"], ["Div", "Add"], ["Mul", "Mul", "Add"], ["Add", "Mul"]):
+            shape = g.pick([], [2], [levels, 1, 2], [heads, levels, each, 2], [each, 1])
+            locations = g.op(op_type, locations, g.arrays.uniform(0.5, 1, shape))
+        if g.chance(0.1):
+            locations = g.op("Sub", g.op("Mul", locations, 2.0), 1.0)
+        weights = g.op("Softmax", rows(logits, *g.pick([-1], [-1], [levels, each])), axis=g.pick(-1, 3, 2))
+        inputs = (
+            value,
+            shapes,
+            starts,
+            locations,
+            g.op("Reshape", weights, np.array([0, 0, heads, levels, each])),
+        )
         if g.chance(0.5):
             y = g.op("MMCVMultiScaleDeformableAttention", *inputs, domain="mmdeploy", im2col_step=64)
         else:
