@@ -416,6 +416,18 @@ def test_offsets(command, photo):
     assert "one of the inputs" in command("offsets", "in.onnx", "--image", photo, "-o", photo, status=1)
 
 
+def test_offsets_of_attention(command, photo):
+    onnx.save(onnxshift.models.deformable_attention((1, 3, 8, 8), levels=2, heads=3, fused=True), "in.onnx")
+    out = command("offsets", "in.onnx", "--image", photo, "--query", 70, "-o", "where.png")
+    assert "Query 70 of layer 0" in out and "kernel" not in out
+    assert Path("where.png").read_bytes().startswith(b"\x89PNG")
+    result = json.loads(command("offsets", "in.onnx", "--image", photo, "--query", 3, "--group", 1, "--json"))
+    (query,) = result["queries"]
+    assert result["attention"][0]["levels"] == [[8, 8], [4, 4]]
+    assert sum(query["weights"]) == pytest.approx(1) and query["heads"] == [1] * 8
+    assert "from 0 to 79, got 80" in command("offsets", "in.onnx", "--image", photo, "--query", 80, status=1)
+
+
 def test_a_missing_extra_is_named(command, photo, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert '"plot" extra' in command("shift", CLASSIFIER, "--image", photo, status=1)

@@ -31,7 +31,19 @@ class Network(ImageInput):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
         super().__init__(self.model, preprocessing, name)
         self._output_names = [value.name for value in self.model.graph.outputs]
+        for value in self.other_inputs:
+            self._fill_pixel_mask(value)
+        self.other_inputs = [value for value in self.other_inputs if value.is_graph_input()]
         _remove_with_dependents(self.model.graph, self.other_inputs)
+
+    def _fill_pixel_mask(self, value: ir.Value) -> None:
+        """The DETR family takes a mask of the pixels that are no padding. Here that is all of them."""
+        if value.name == "pixel_mask" and value.dtype and value.shape and len(value.shape) == 3:
+            sizes = zip(value.shape, (self.batch, *self.size), strict=True)
+            value.shape = ir.Shape([own if isinstance(own, int) else size for own, size in sizes])
+            value.const_value = ir.tensor(np.ones(value.shape.numpy(), value.dtype.numpy()))
+            self.model.graph.inputs.remove(value)
+            self.model.graph.register_initializer(value)
 
     def describe_outputs(self) -> str:
         """For a message: which outputs can be measured, and what the others lack."""

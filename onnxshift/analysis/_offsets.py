@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxshift.analysis._attention import Attention, AttentionLayer, QuerySamples, probed
 from onnxshift.analysis._geometry import Grid, Shapes, trace_grids
 from onnxshift.analysis._network import Network, Probe, ancestors
 from onnxshift.errors import OnnxShiftError
@@ -53,7 +54,9 @@ class Samples:
 
 @dataclass(frozen=True, eq=False)
 class OffsetReport:
-    """`stack` indexes `layers`, last layer first. `pixels` is what the model saw: `box` of the image."""
+    """`layers` are the convolutions, and `stack` indexes them, last layer first. Either `samples` or
+    `queries` is empty. `pixels` is what the model saw: `box` of the image.
+    """
 
     model: str
     image: str
@@ -61,6 +64,8 @@ class OffsetReport:
     layers: list[LayerOffsets]
     stack: list[int]
     samples: list[Samples]
+    attention: list[AttentionLayer]
+    queries: list[QuerySamples]
     box: Box
     pixels: np.ndarray
 
@@ -120,6 +125,7 @@ def offsets(
     image: str | Path,
     *,
     positions: Sequence[tuple[float, float]] | None = None,
+    queries: Sequence[int] | None = None,
     layer: int | str = -1,
     depth: int | None = None,
     group: int | None = None,
@@ -127,55 +133,96 @@ def offsets(
 ) -> OffsetReport:
     """Measures every deformable layer, and follows some outputs of `layer` down a stack of `depth` of them.
 
-    `positions` are `(x, y)` in the image's pixels; each stands for the nearest output. `layer` is a name or
-    an index. `group` keeps one offset group.
+    `positions` are `(x, y)` in the image's pixels; each stands for the nearest output or query. `layer` is a
+    name or an index. `group` keeps one offset group or head. In a model that has both kinds of layer, an
+    index counts the convolutions, unless there are `queries`.
     """
     network = Network(model, preprocessing)
     picture = Picture(Path(image), max(network.size))
-    grids, shapes = trace_grids(network)
-    every = [node for node in network.model.graph.all_nodes() if is_op(node, "DeformConv", domain=DOMAIN)]
-    nodes = [node for node in every if node.inputs[0] in grids and node.outputs[0] in grids]
-    if not nodes:
-        raise OnnxShiftError(
-            f"{network.name} has no 2-D deformable convolution of the image alone in its main graph: "
-            "`onnxshift optimize` lists any that it declined"
-        )
-    if left_out := [label(node) for node in every if node not in nodes]:
-        warnings.warn(
-            f"left out, as their place in the image is not known: {', '.join(left_out)}", stacklevel=2
-        )
-    fields = [value for node in nodes for index in (2, 4) if (value := input_at(node, index)) is not None]
     pixels, box = picture.cover(*network.size)
-    arrays = dict(zip(fields, Probe(network, fields)(pixels), strict=True))
-    layers = [_Layer(node, arrays, grids, shapes) for node in nodes]
-    stack = _stack(layers, _index(layers, layer), depth, group)
-
-    # The centre of input pixel (0, 0) in the image, and the size of an input pixel there, both as (y, x).
-    scale = (box[2] - box[0]) / network.size[1]
-    corner = np.array([box[1], box[0]]) + (scale - 1) / 2
+    layers, attention = _measure(network, pixels, box)
+    left, upper, right, lower = box
     if positions is None:
-        left, upper, right, lower = box
-        positions = [(left + (right - left) * k / 4, upper + (lower - upper) * k / 4) for k in (1, 2, 3)]
-    samples, top = [], layers[stack[0]].result
+        steps = () if queries else (1, 2, 3)
+        positions = [(left + (right - left) * k / 4, upper + (lower - upper) * k / 4) for k in steps]
     for x, y in positions:
-        if not (box[0] - 0.5 <= x <= box[2] and box[1] - 0.5 <= y <= box[3]):
-            seen = "x {0:.0f} to {2:.0f} and y {1:.0f} to {3:.0f}".format(*box)
+        if not (left - 0.5 <= x <= right and upper - 0.5 <= y <= lower):
+            seen = f"x {left:.0f} to {right:.0f} and y {upper:.0f} to {lower:.0f}"
             raise OnnxShiftError(
                 f"the position {x:g},{y:g} is outside what the model sees of the image: {seen}"
             )
-        cell = np.clip(np.rint((((y, x) - corner) / scale - top.origin) / top.stride), 0, top.size - 1)
-        start = top.origin + cell * top.stride
-        chosen = [layers[index] for index in stack]
-        points, weights = _follow(chosen, start, slice(None) if group is None else slice(group, group + 1))
-        regular = np.unique(_follow(chosen, start, None)[0].round(6), axis=0)
-        start, points, regular = ((corner + p * scale)[..., ::-1] for p in (start, points, regular))
-        samples.append(Samples(start, points, weights, regular))
-    summaries = [each.summary() for each in layers]
-    normalization = network.preprocessing.describe(network.dtype)
-    return OffsetReport(network.name, str(image), normalization, summaries, stack, samples, box, pixels)
+
+    stack, samples, attended = [], [], []
+    if queries or not layers or layer in [label(each.node) for each in attention]:
+        if not attention:
+            raise OnnxShiftError(f"{network.name} has no deformable attention, and so no queries")
+        if depth not in (None, 1):
+            raise OnnxShiftError(f"attention is drawn one layer at a time, not {depth}")
+        index = _index(attention, layer)
+        chosen = [*(queries or ()), *(attention[index].nearest(x, y) for x, y in positions)]
+        attended = [attention[index].samples(index, query, group) for query in dict.fromkeys(chosen)]
+    else:
+        stack = _stack(layers, _index(layers, layer), depth, group)
+        scale = (right - left) / network.size[1]
+        samples = [
+            _samples([layers[i] for i in stack], position, group, box, scale) for position in positions
+        ]
+    return OffsetReport(
+        model=network.name,
+        image=str(image),
+        normalization=network.preprocessing.describe(network.dtype),
+        layers=[each.summary() for each in layers],
+        stack=stack,
+        samples=samples,
+        attention=[each.summary() for each in attention],
+        queries=attended,
+        box=box,
+        pixels=pixels,
+    )
 
 
-def _index(layers: list[_Layer], layer: int | str) -> int:
+def _measure(network: Network, pixels: np.ndarray, box: Box) -> tuple[list[_Layer], list[Attention]]:
+    """Runs the model once for the fields of all its layers."""
+    graph = network.model.graph
+    every = [
+        node for node in graph.all_nodes() if is_op(node, "DeformConv", "DeformAttention", domain=DOMAIN)
+    ]
+    convs = [node for node in every if node.op_type == "DeformConv"]
+    grids, shapes = trace_grids(network) if convs else ({}, {})
+    convs = [node for node in convs if node.inputs[0] in grids and node.outputs[0] in grids]
+    attention = [node for node in every if node.op_type == "DeformAttention" and node.graph is graph]
+    if not convs and not attention:
+        raise OnnxShiftError(
+            f"{network.name} has no 2-D deformable convolution or attention of the image alone in its main "
+            "graph: `onnxshift optimize` lists any that it declined"
+        )
+    if left_out := [label(node) for node in every if node not in (*convs, *attention)]:
+        warnings.warn(
+            f"left out, as their place in the image is not known: {', '.join(left_out)}", stacklevel=3
+        )
+    fields = [value for node in convs for index in (2, 4) if (value := input_at(node, index)) is not None]
+    fields += [value for node in attention for value in probed(node)]
+    arrays = dict(zip(fields, Probe(network, fields)(pixels), strict=True))
+    return [_Layer(node, arrays, grids, shapes) for node in convs], [
+        Attention(node, arrays, box) for node in attention
+    ]
+
+
+def _samples(
+    stack: list[_Layer], position: tuple[float, float], group: int | None, box: Box, scale: float
+) -> Samples:
+    """`scale` is the size of an input pixel in the image."""
+    corner = np.array([box[1], box[0]]) + (scale - 1) / 2  # the centre of input pixel (0, 0), as (y, x)
+    top = stack[0].result
+    cell = np.clip(np.rint(((position[::-1] - corner) / scale - top.origin) / top.stride), 0, top.size - 1)
+    start = top.origin + cell * top.stride
+    points, weights = _follow(stack, start, slice(None) if group is None else slice(group, group + 1))
+    regular = np.unique(_follow(stack, start, None)[0].round(6), axis=0)
+    start, points, regular = ((corner + p * scale)[..., ::-1] for p in (start, points, regular))
+    return Samples(start, points, weights, regular)
+
+
+def _index(layers: Sequence[_Layer | Attention], layer: int | str) -> int:
     names = [label(each.node) for each in layers]
     if isinstance(layer, str) and layer in names:
         return names.index(layer)

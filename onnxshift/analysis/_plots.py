@@ -1,5 +1,6 @@
 """Draws the reports. Names come from users' files, so none is read as mathtext."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,19 +82,67 @@ def _two_across(count: int) -> tuple[int, int]:
 
 
 def plot_offsets(report: OffsetReport) -> "Figure":
-    """Draws the regular grid and the deformed samples side by side, over the image."""
+    """Draws the regular grid beside the deformed samples, or else attention's points on each level."""
+    return _plot_attention(report) if report.queries else _plot_convolutions(report)
+
+
+def _over_the_image(report: OffsetReport, count: int) -> tuple["Figure", list[Any]]:
+    """A figure of `count` panels that each show what the model saw."""
     from matplotlib.figure import Figure
 
     left, top, right, bottom = np.array(report.box) - 0.5
-    height = float(np.clip(5 * (bottom - top) / (right - left), 2, 9))
-    figure = Figure(figsize=(10, height + 0.8), dpi=110, layout="constrained")
-    regular, deformed = figure.subplots(1, 2, sharex=True, sharey=True)
+    rows, columns = (1, 3) if count == 3 else _two_across(count) if count < 5 else (math.ceil(count / 4), 4)
+    width = 5 if columns < 3 else 3.6
+    height = width * float(np.clip((bottom - top) / (right - left), 0.4, 1.8))
+    figure = Figure(
+        figsize=(max(width * columns, 7), rows * (height + 0.3) + 0.5), dpi=110, layout="constrained"
+    )
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel().tolist()
     margin = 0.05 * max(right - left, bottom - top)
     # Dimmed and greyed, so that the points stand out on any picture.
     backdrop = 0.2 * report.pixels + 0.4 * report.pixels.mean(-1, keepdims=True)
-    for axes in (regular, deformed):
+    for axes in panels[:count]:
         axes.imshow(backdrop, extent=(left, right, bottom, top))
         axes.set(xlim=(left - margin, right + margin), ylim=(bottom + margin, top - margin), facecolor="0.5")
+    for axes in panels[count:]:
+        axes.remove()
+    return figure, panels[:count]
+
+
+def _plot_attention(report: OffsetReport) -> "Figure":
+    index = report.queries[0].layer
+    sizes = report.attention[index].levels
+    figure, panels = _over_the_image(report, len(sizes))
+    weights = [np.abs(np.nan_to_num(each.weights, posinf=0, neginf=0)) for each in report.queries]
+    heaviest, total = max(each.max(initial=0) for each in weights) or 1, sum(map(np.sum, weights)) or 1
+    for level, (axes, (height, width)) in enumerate(zip(panels, sizes, strict=True)):
+        share, marks = 0.0, []
+        for colour, query, own in zip(itertools.cycle(_POINT_COLOURS), report.queries, weights):
+            on_level = query.levels == level
+            share += own[on_level].sum() / total
+            areas = 3 + 110 * own[on_level] / heaviest
+            axes.scatter(
+                *query.points[on_level].T, s=areas, color=colour, alpha=0.75, edgecolors="k", linewidths=0.3
+            )
+            marks.append(
+                axes.scatter(*query.position, s=40, marker="P", color=colour, edgecolors="w", linewidths=0.7)
+            )
+        axes.set_title(f"level {level}, {height}x{width}: {share:.0%} of the weight", fontsize=10)
+    points = np.concatenate([part for each in report.queries for part in (each.points, [each.position])])
+    (x, y), reach = (points.min(0) + points.max(0)) / 2, np.ptp(points, axis=0).max()
+    width, height = np.subtract(report.box[2:], report.box[:2])
+    # A small object's points would hide one another.
+    if (zoom := max(reach / min(width, height), 0.05)) < 0.25:
+        panels[0].set(xlim=(x - zoom * width, x + zoom * width), ylim=(y + zoom * height, y - zoom * height))
+    labels = [f"query {each.query}" for each in report.queries]
+    figure.legend(marks, labels, loc="outside lower center", ncols=5, frameon=False)
+    title = f"{_plain(Path(report.model).name)}: attention layer {index}, with the weights as areas"
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _plot_convolutions(report: OffsetReport) -> "Figure":
+    figure, (regular, deformed) = _over_the_image(report, 2)
     heaviest = max((np.abs(np.nan_to_num(each.weights)).max(initial=0) for each in report.samples), default=0)
     for index, samples in enumerate(report.samples):
         style = {"color": _POINT_COLOURS[index % len(_POINT_COLOURS)], "linewidths": 0}

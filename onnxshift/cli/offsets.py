@@ -10,7 +10,7 @@ from onnxshift.cli import _options
 from onnxshift.cli._output import figure, progress, say, say_json, table
 
 if TYPE_CHECKING:
-    from onnxshift.analysis import Preprocessing
+    from onnxshift.analysis import OffsetReport, Preprocessing
 
 
 @_options.with_preprocessing
@@ -19,7 +19,12 @@ def offsets(
     image: Annotated[Path, typer.Option(help="The image to run on.")],
     at: Annotated[
         list[str] | None,
-        typer.Option(metavar="X,Y", help="An output position, in the image's pixels. Repeat for more."),
+        typer.Option(
+            metavar="X,Y", help="An output's or query's position, in the image's pixels. Repeat for more."
+        ),
+    ] = None,
+    query: Annotated[
+        list[int] | None, typer.Option(help="The index of a query of deformable attention. Repeat for more.")
     ] = None,
     layer: Annotated[
         str, typer.Option(metavar="INDEX|NAME", help="The layer whose outputs to follow.")
@@ -27,7 +32,7 @@ def offsets(
     depth: Annotated[
         int | None, typer.Option(help="How many layers to follow them through. Default: up to 3.")
     ] = None,
-    group: Annotated[int | None, typer.Option(help="Draw one offset group. Default: all.")] = None,
+    group: Annotated[int | None, typer.Option(help="Draw one offset group or head. Default: all.")] = None,
     plot: _options.Plot = None,
     no_plot: _options.NoPlot = False,
     as_json: _options.Json = False,
@@ -45,6 +50,7 @@ def offsets(
             model,
             image,
             positions=positions or None,
+            queries=query,
             layer=int(layer) if re.fullmatch(r"-?\d+", layer) else layer,
             depth=depth,
             group=group,
@@ -56,6 +62,15 @@ def offsets(
         say_json({name: value for name, value in vars(report).items() if name != "pixels"})
         return
     say(f"{report.image}, normalization: {report.normalization}")
+    if report.layers:
+        _print_convolutions(report)
+    if report.attention:
+        _print_attention(report)
+    if plot:
+        say(f"Wrote {plot}")
+
+
+def _print_convolutions(report: "OffsetReport") -> None:
     has_groups = any(each.offset_groups > 1 for each in report.layers)
     table(
         ["layer", "kernel", "groups", "stride", "mean", "95%", "max", "outside", "regular", "mask"],
@@ -74,5 +89,25 @@ def offsets(
     )
     say("mean, 95%, max: the offsets' lengths, in cells of `stride` input pixels.")
     say("outside: samples that miss the map. regular: the same with no offsets.")
-    if plot:
-        say(f"Wrote {plot}")
+
+
+def _print_attention(report: "OffsetReport") -> None:
+    table(
+        ["attention layer", "queries", "heads", "points", "weight by level", "reach", "outside"],
+        (
+            [
+                f"{index} {each.name}",
+                each.queries,
+                each.heads,
+                " ".join(map(str, each.points)),
+                " ".join(f"{share:.0%}" for share in each.level_weights),
+                f"{each.reach:.1f}",
+                f"{each.outside:.1%}",
+            ]
+            for index, each in enumerate(report.attention)
+        ),
+    )
+    say("reach: the weighted mean distance from a query to its points, in the image's pixels.")
+    say("outside: the weight on points that miss their level.")
+    for each in report.queries:
+        say("Query {} of layer {} is at {:.0f},{:.0f}.".format(each.query, each.layer, *each.position))
