@@ -11,6 +11,7 @@ from onnxshift.library import get_library_path, register
 
 if TYPE_CHECKING:
     from onnxshift import models, opset, reference
+    from onnxshift.quantization import quantize
     from onnxshift.rewrite import antialias, lower, optimize
     from onnxshift.session import InferenceSession, patch, unpatch
 
@@ -24,6 +25,7 @@ __all__ = [
     "opset",
     "optimize",
     "patch",
+    "quantize",
     "reference",
     "register",
     "unpatch",
@@ -36,6 +38,7 @@ _HOMES = {
     "antialias": "rewrite",
     "lower": "rewrite",
     "optimize": "rewrite",
+    "quantize": "quantization",
 }
 _SUBMODULES = ("analysis", "models", "opset", "reference", "torch")
 

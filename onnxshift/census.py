@@ -18,7 +18,7 @@ _BLOCKED = (
 )
 _QUANTIZED = (
     "The model is dynamically quantized, and integer layers are not fused: "
-    "optimize the float model first, then quantize it."
+    "give the float model to onnxshift quantize."
 )
 
 

@@ -431,3 +431,36 @@ def test_offsets_of_attention(command, photo):
 def test_a_missing_extra_is_named(command, photo, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert '"plot" extra' in command("shift", CLASSIFIER, "--image", photo, status=1)
+
+
+def test_quantize_reports_on_data_that_did_not_calibrate_it(command, tmp_path):
+    onnx.save(onnxshift.models.resnet((1, 3, 32, 32), 10, width=8, classes=10), "model.onnx")
+    images = np.random.default_rng(0).standard_normal((5, 3, 32, 32), np.float32)
+    np.savez("data.npz", input=images)
+    printed = command("quantize", "model.onnx", "-o", "int8.onnx", "--data", "data.npz", "--reduce-range")
+    for part in (
+        "Calibrating on 4",
+        "1 sample that did not",
+        "same top class",
+        "Size: ",
+        "speed-up",
+        "lose most",
+    ):
+        assert part in printed
+    worst = printed.split("its own error")[1].split()[1]
+    options = "--data", "data.npz", "--keep-float", worst, "--json"
+    found = json.loads(command("quantize", "model.onnx", "-o", "int8.onnx", *options))
+    assert worst not in [layer["name"] for layer in found["layers"]]
+    assert found["bytes"] == (tmp_path / "int8.onnx").stat().st_size
+    results = [
+        onnxshift.InferenceSession(name).run(None, {"input": images[2:3]})
+        for name in ("int8.onnx", "model.onnx")
+    ]
+    assert found["outputs"][0]["error"] == pytest.approx(relative_error(*results))
+
+
+def test_quantize_writes_nothing_without_good_data(command, tmp_path):
+    np.save("nan.npy", np.full((1, 3, 64, 64), np.nan, np.float32))
+    assert "--data" in command("quantize", CLASSIFIER, "-o", "int8.onnx", status=1)
+    assert "NaN" in command("quantize", CLASSIFIER, "-o", "int8.onnx", "--data", "nan.npy", status=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["nan.npy"]

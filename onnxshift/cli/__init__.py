@@ -9,7 +9,19 @@ from typing import Annotated
 
 import typer
 
-from onnxshift.cli import _output, antialias, bench, check, demo, info, lower, offsets, optimize, shift
+from onnxshift.cli import (
+    _output,
+    antialias,
+    bench,
+    check,
+    demo,
+    info,
+    lower,
+    offsets,
+    optimize,
+    quantize,
+    shift,
+)
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.atomic import unwinding_on_signals
 
@@ -24,6 +36,7 @@ app = typer.Typer(
 for _command in (
     optimize.optimize,
     lower.lower,
+    quantize.quantize,
     bench.bench,
     shift.shift,
     antialias.antialias,

@@ -66,12 +66,15 @@ class Builder:
             assert value.const_value is not None
             if np.array_equal(value.const_value.numpy().ravel().view(np.uint8), flat.view(np.uint8)):
                 return value
+        alike.append(self.initializer(array))
+        return alike[-1]
+
+    def initializer(self, array: np.ndarray) -> ir.Value:
+        """A constant that nothing else shares."""
         name = f"{self._prefix}constant_{len(self.graph.initializers)}"
         while name in self.graph.initializers:
             name += "_"
         tensor = ir.Tensor(array, name=name)
-        alike.append(
-            ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
-        )
-        self.graph.register_initializer(alike[-1])
-        return alike[-1]
+        value = ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value

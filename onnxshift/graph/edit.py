@@ -35,6 +35,17 @@ def append_node(node: ir.Node, op_type: str, attributes: Mapping[str, Any], doma
     return new
 
 
+def insert_before_output(value: ir.Value, op_type: str, **attributes: Any) -> ir.Value:
+    """Puts a new node between `value` and its place among the graph's outputs. Other readers keep `value`."""
+    graph = value.graph
+    assert isinstance(graph, ir.Graph)
+    new = Builder(graph).op(op_type, value, **attributes)
+    name, value.name = value.name, f"{value.name}/before_{op_type}"
+    new.name, new.shape, new.type, new.doc_string = name, value.shape, value.type, value.doc_string
+    graph.outputs[:] = [new if each is value else each for each in graph.outputs]
+    return new
+
+
 def replace_value(old: ir.Value, new: ir.Value) -> None:
     """Gives `new` the name, type and readers of `old`, and removes all that only `old` needed."""
     new.name, new.shape, new.type, new.doc_string = old.name, old.shape, old.type or new.type, old.doc_string

@@ -37,6 +37,8 @@ def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> 
         return [(x.type, x.shape and x.shape.copy())]
     if x is not None and node.op_type in _CONVOLUTIONS + _POOLS:
         return _windowed(node, x)
+    if x is not None and x.shape is None and node.op_type == "Transpose" and attribute(node, "perm"):
+        return [(x.type, ir.Shape([None] * len(attribute(node, "perm"))))]
     if x is not None and node.op_type == "Reshape" and len(data) == 2 and np.ndim(data[1]) == 1:  # type: ignore[arg-type]
         return [(x.type, _reshaped(x, np.asarray(data[1]).tolist(), attribute(node, "allowzero")))]
     if x is not None and x.shape and node.op_type == "Compress" and data[-1] is not None:

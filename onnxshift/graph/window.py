@@ -112,8 +112,8 @@ class Padding:
         return Padding(border, self.sides + inner.sides)
 
 
-def read_pad(node: ir.Node, spatial_axes: list[int]) -> Padding:
-    """Reads a Pad node."""
+def read_pad(node: ir.Node, spatial_axes: list[int], zero: int = 0) -> Padding:
+    """Reads a Pad node. In quantized data, `zero` is the integer that stands for 0."""
     rank = len(spatial_axes) + 2
     pads = np.ravel(attribute(node, "pads") or require_constant(input_at(node, 1), "the Pad's `pads`"))
     axes = np.arange(rank)
@@ -125,7 +125,8 @@ def read_pad(node: ir.Node, spatial_axes: list[int]) -> Padding:
         raise Declined("the Pad is malformed")
     if border == "zero":
         fill = input_at(node, 2)
-        if np.any(attribute(node, "value", 0) if fill is None else require_constant(fill, "the pad value")):
+        value = attribute(node, "value", 0) if fill is None else require_constant(fill, "the pad value")
+        if np.any(value != zero):
             raise Declined("the pad value is not zero")
 
     sides = np.zeros((2, rank), np.int64)

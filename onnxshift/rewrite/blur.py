@@ -125,12 +125,7 @@ def _read_input(conv: ir.Node, window: Window, chain: Chain) -> _Input:
             continue
         if is_op(node, "MaxPool"):
             # A max that another node reads too would be computed twice.
-            if (
-                unshared
-                and not x.is_graph_output()
-                and not channels_last
-                and (stage := _read_max(node, rank))
-            ):
+            if unshared and not x.is_graph_output() and not channels_last and (stage := read_max(node, rank)):
                 return _Input(operand, found.padding, False, stage, tuple(passed))
             break
         if is_op(node, "Pad"):
@@ -146,7 +141,7 @@ def _read_input(conv: ir.Node, window: Window, chain: Chain) -> _Input:
     return found
 
 
-def _read_max(pool: ir.Node, rank: int) -> dict[str, list[int]]:
+def read_max(pool: ir.Node, rank: int) -> dict[str, list[int]]:
     """Returns the attributes for a MaxPool that is dense, and nothing for any other."""
     with contextlib.suppress(Declined):
         window = read_window(pool)

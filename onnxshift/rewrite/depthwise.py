@@ -13,7 +13,7 @@ from onnxshift.rewrite import filters
 from onnxshift.rewrite.limits import require_supported, without_zeros
 
 # A filter this close to a blur earns a reason in the report. Other depthwise layers are passed over.
-_RESEMBLANCE = 0.05
+RESEMBLANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -70,5 +70,5 @@ def resembles_blur(conv: ir.Node) -> bool:
         and 1 <= len(kernel) <= 3
         and max(kernel) > 1
         and attribute(conv, "kernel_shape", kernel) == kernel
-        and (has_border or filters.factor(weights[:, 0].astype(np.float64), _RESEMBLANCE) is not None)
+        and (has_border or filters.factor(weights[:, 0].astype(np.float64), RESEMBLANCE) is not None)
     )

@@ -34,6 +34,7 @@ from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.lowering import lower_ir
 from onnxshift.rewrite.lowering.tailoring import embedder
 from onnxshift.rewrite.prepare import lost_layers, prepare
+from onnxshift.rewrite.quantized import blur as quantized_blur
 from onnxshift.spec.dialects import full_name
 
 Target = Literal["cpu"]
@@ -91,9 +92,9 @@ def optimize_ir(model: ir.Model, *, fuse_blocked: bool = False, fuse_convs: bool
     """Rewrites the model in place. Its nodes still need `opset.complete` or `opset.embed`.
 
     `fuse_blocked` takes even the blurs that the runtime's blocked layout suits. Without `fuse_convs`,
-    no ConvBlurPool is made.
+    no ConvBlurPool is made, and quantized convolutions stay as they are.
     """
-    return _fuse(model, fuse_blocked, fuse_convs).report(model)
+    return _fuse(model, fuse_blocked, fuse_convs, fuse_quantized=fuse_convs).report(model)
 
 
 def lower(model: ModelSource, deform_conv: bool = True, *, slice_pads: bool = False) -> onnx.ModelProto:
@@ -108,7 +109,7 @@ def lower(model: ModelSource, deform_conv: bool = True, *, slice_pads: bool = Fa
 def load_lowered(source: ModelSource, deform_conv: bool = True, *, slice_pads: bool = False) -> ir.Model:
     """`lower`, with large weights left on disk."""
     model = load_model(source)
-    journal = _fuse(model)
+    journal = _fuse(model, fuse_quantized=False)
     lower_ir(model, deform_conv, slice_pads=slice_pads)
     left = [
         node
@@ -124,7 +125,9 @@ def load_lowered(source: ModelSource, deform_conv: bool = True, *, slice_pads: b
     return model
 
 
-def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) -> Journal:
+def _fuse(
+    model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True, fuse_quantized: bool = True
+) -> Journal:
     journal = Journal()
     prepare(model)
     domains = _domains(model)
@@ -135,6 +138,8 @@ def _fuse(model: ir.Model, fuse_blocked: bool = False, fuse_convs: bool = True) 
     upsample.apply(model, journal)
     blur.apply(model, journal, fuse_blocked)
     alias_free.apply(model, journal)
+    if fuse_quantized:
+        quantized_blur.apply(model, journal)
     if fuse_convs:
         conv_blur_pool.apply(model, journal)
     # A batch norm may lie on either side of the Transpose that follows a blur.

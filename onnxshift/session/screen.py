@@ -15,6 +15,7 @@ from onnxshift.spec import DOMAIN
 from onnxshift.spec.dialects import is_known
 
 _MAX_TAPS = 13 * 13
+_WEIGHTS_AT = {"Conv": 1, "ConvTranspose": 1, "QLinearConv": 3}
 _COPIES = ("Cast", "CastLike", "DequantizeLinear", "Identity")
 
 
@@ -37,9 +38,7 @@ def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
         outside = [copy.copy(tensor) for tensor in protos.all_tensors(model) if protos.is_external(tensor)]
         external.locate(outside, external.homes(source.path, data_folder))
         tensors.update((tensor.name, tensor) for tensor in outside)
-        if any(
-            _may_blur(node, producers, tensors) for node in nodes if node.op_type in ("Conv", "ConvTranspose")
-        ):
+        if any(_may_blur(node, producers, tensors) for node in nodes if node.op_type in _WEIGHTS_AT):
             return None
     except (OSError, LookupError, ValueError, TypeError):
         return None
@@ -49,7 +48,7 @@ def screen(source: Parsed, data_folder: str | None = None) -> Report | None:
 def _may_blur(
     conv: onnx.NodeProto, producers: dict[str, onnx.NodeProto], tensors: dict[str, onnx.TensorProto]
 ) -> bool:
-    name, is_copy = conv.input[1], True
+    name, is_copy = conv.input[_WEIGHTS_AT[conv.op_type]], True
     for _ in producers:  # A bound, as a damaged graph may have a cycle.
         if name not in producers or not producers[name].input:
             break
@@ -63,12 +62,16 @@ def _may_blur(
     if weight.dims[1] != 1 or math.prod(weight.dims[2:]) == 1:
         return False
     pad = producers.get(conv.input[0])
+    for rounder in ("DequantizeLinear", "QuantizeLinear"):
+        pad = producers.get(pad.input[0]) if pad and pad.op_type == rounder else pad
     if pad and pad.op_type == "Pad" and any(a.name == "mode" and a.s != b"constant" for a in pad.attribute):
         return True
     if protos.is_external(weight):
         external.move_inside(weight)
     # A blur's channels are multiples of one another. Those of a learned depthwise layer are far from it.
     rows = onnx.numpy_helper.to_array(weight).reshape(weight.dims[0], -1).astype(np.float64)
+    if weight.data_type == onnx.TensorProto.UINT8:  # This takes away its zero point.
+        rows -= rows.mean(axis=1, keepdims=True)
     with np.errstate(all="ignore"):
         largest = rows[np.abs(rows).sum(axis=1).argmax()]
         return bool(np.linalg.norm(rows @ largest) >= 0.99 * np.linalg.norm(rows) * np.linalg.norm(largest))

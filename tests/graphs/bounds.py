@@ -63,8 +63,8 @@ def exact(array: np.ndarray) -> Bounded:
 
 def rounded(value, error, size, dtype: np.dtype, stores: int = 1, terms: int = 0) -> Bounded:
     """Adds to `error` that of `stores` roundings to `dtype` and of `terms` in an accumulator, at `size`."""
-    if dtype.kind != "f":
-        return exact(np.asarray(value).astype(dtype))
+    if dtype.kind != "f":  # Only a quantized tensor has an error.
+        return Bounded(np.asarray(value).astype(dtype), np.zeros(np.shape(value)) + error, dtype)
     limits = np.finfo(dtype)
     relative = stores * float(limits.eps) * 0.505 + terms * ROUNDING
     underflow = (stores + terms) * max(float(limits.smallest_subnormal), 2.0**-126)

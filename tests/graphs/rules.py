@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from onnxshift import reference
-from tests.graphs import attention, bounds, dialects, sampling, windows
+from tests.graphs import attention, bounds, dialects, integers, sampling, windows
 from tests.graphs.bounds import APPROXIMATION, Bounded, exact, monotone
 from tests.graphs.grid_sample import grid_sample, reduce_sum
 
@@ -162,4 +162,5 @@ RULES: dict[str, Callable[..., Bounded | list[Bounded]]] = {
     "Where": _where,
     **attention.RULES,
     **dialects.RULES,
+    **integers.RULES,
 }

@@ -9,7 +9,15 @@ from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 from onnxshift import opset
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.upgrade import PLAIN_OPSET, raise_opset
-from onnxshift.rewrite.lowering import blur_pool, conv3x3, deform_attention, deform_conv, pads, resample
+from onnxshift.rewrite.lowering import (
+    blur_pool,
+    conv3x3,
+    deform_attention,
+    deform_conv,
+    pads,
+    quantized,
+    resample,
+)
 from onnxshift.rewrite.lowering.emitter import Emitter
 
 
@@ -32,7 +40,8 @@ def lower_ir(
     model.functions.clear()
     opset.infer_shapes(model)
     known, needed, left = forms(deform_conv), 0, []
-    for node in opset.our_nodes(model) if nodes is None else nodes:
+    nodes = opset.our_nodes(model) if nodes is None else nodes
+    for node in quantized.to_qdq(model, nodes, can_wrap, slice_pads):
         out = Emitter(node, can_wrap, slice_pads)
         if node.op_type in known and (y := known[node.op_type](out)) is not None:
             replace_value(node.outputs[0], y)

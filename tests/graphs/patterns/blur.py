@@ -10,7 +10,7 @@ from tests.graphs.patterns.layers import epilogue, to_first, to_last, window_pad
 
 
 def blur(g: Builder, x: str) -> str:
-    return epilogue(g, bare_blur(g, _max_pool(g, x) if g.chance(0.3) else x))
+    return epilogue(g, bare_blur(g, max_pool(g, x) if g.chance(0.3) else x))
 
 
 def bare_blur(g: Builder, x: str, is_plain: bool = False) -> str:
@@ -35,7 +35,7 @@ def channels_last_blur(g: Builder, x: str) -> str:
     is_padded = g.chance(0.5)
     x = to_first(g, padded(g, x, kernel, first_axis=1) if is_padded else x)
     if g.chance(0.3):
-        x = _max_pool(g, x)
+        x = max_pool(g, x)
     y = filtered(g, x, kernel, **({} if is_padded else window_padding(g, kernel)))
     y = epilogue(g, to_last(g, epilogue(g, y) if g.chance(0.3) else y), axis=g.rank + 1)
     if len(g.scopes) == 1 and g.chance(0.4):
@@ -58,7 +58,7 @@ def draw_kernel(g: Builder) -> list[int]:
     return g.per_axis(3, 3, 3, 4, 2, 5, 1) if g.rank < 3 else g.per_axis(3, 2, 1)
 
 
-def _max_pool(g: Builder, x: str) -> str:
+def max_pool(g: Builder, x: str) -> str:
     window = g.per_axis(2, 2, 3)
     if g.chance(0.12):
         return g.op("MaxPool", x, kernel_shape=window, **{g.pick("strides", "dilations"): g.per_axis(2, 1)})

@@ -1,0 +1,198 @@
+"""The steps from a float model and its samples to the quantized model."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import DeduplicateInitializersPass, RemoveUnusedNodesPass
+
+from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.build import Builder
+from onnxshift.graph.constants import constant, require_constant
+from onnxshift.graph.edit import insert_before_output, replace_value, set_input
+from onnxshift.graph.load import ModelSource, load_model
+from onnxshift.graph.normalize import fix_names
+from onnxshift.graph.read import input_at, is_op, label, producer, sole_consumer
+from onnxshift.graph.save import to_proto
+from onnxshift.quantization import _integers, _standard
+from onnxshift.quantization._prepare import find_nodes, prepare
+from onnxshift.quantization._selection import Selection, data_inputs, has_weights, select
+from onnxshift.quantization._standard import METHODS, Progress, Ranges
+from onnxshift.report import Report
+from onnxshift.rewrite.lowering.tailoring import embedder
+from onnxshift.rewrite.quantized.rounding import DEQUANTIZE
+from onnxshift.samples import Data, Preprocessing, Sample, read_samples
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A model in the QDQ form, where our layers are still float nodes, beside its float original.
+
+    `layers` has the name and op type of each quantized node, and `masks` those that become our integer nodes.
+    `seams` names the Identity nodes that kept the runtime's quantizer from rounding a tensor for all readers.
+    """
+
+    model: ir.Model
+    original: ir.Model
+    layers: dict[str, str]
+    masks: dict[str, _integers.Range | None]
+    seams: set[str]
+    report: Report
+    embed: Callable[[ir.Model], ir.Model]
+
+
+def quantize(
+    model: ModelSource,
+    data: Data,
+    *,
+    keep_float: Iterable[str] = (),
+    method: str = "minmax",
+    reduce_range: bool = False,
+    preprocessing: Preprocessing | None = None,
+) -> onnx.ModelProto:
+    """Returns the model with uint8 activations and int8 weights, calibrated on `data`.
+
+    The model is anything that `optimize` takes. `data` is feed dicts, a `CalibrationDataReader`, or the paths
+    of images and `.npz` files. `keep_float` names the nodes to leave in float, where `*` matches any text.
+    `method` is `minmax` or `percentile`. `reduce_range` gives the runtime's own layers 7-bit weights, whose
+    sums cannot saturate on an x86 processor without VNNI.
+    """
+    loaded = load_model(model)
+    samples = read_samples(loaded, data, preprocessing)
+    rounded = round_model(loaded, samples, keep_float=keep_float, method=method, reduce_range=reduce_range)
+    return to_proto(finish(rounded))
+
+
+def round_model(
+    model: ir.Model,
+    samples: Sequence[Sample],
+    *,
+    keep_float: Iterable[str] = (),
+    method: str = "minmax",
+    reduce_range: bool = False,
+    progress: Progress = lambda done, total: None,
+) -> Rounded:
+    """Prepares `model` in place, and calibrates it."""
+    if method not in METHODS:
+        raise OnnxShiftError(f"expected a method among {', '.join(METHODS)}, got {method!r}")
+    properties = {name: getattr(model, name) for name in ("producer_name", "producer_version")}
+    embed = embedder(model)
+    report, graph = prepare(model), model.graph
+    kept = find_nodes(graph, [keep_float] if isinstance(keep_float, str) else keep_float)
+    selection = select(graph, kept)
+    if not selection.nodes:
+        left = "is left to quantize" if kept else "can be quantized"
+        raise OnnxShiftError(
+            f"no layer {left}: that takes a convolution, a matrix product or a 2-D blur, in float32 or "
+            "float16, with constant weights, outside any If or Loop"
+        )
+    _separate_weights(selection)
+    seams = _add_seams(graph, selection)
+    fix_names(graph)
+
+    ours = [node for node in selection.nodes if selection.is_ours(node)]
+    masks = {node: _integers.mask_of(node) for node in ours}
+    tensors = {value for node in selection.nodes for value in _rounded_values(node, selection)}
+    tensors |= {mask for mask in masks.values() if mask is not None and constant(mask) is None}
+    proto, ranges = _standard.calibrate(
+        model, {str(each.name) for each in tensors}, samples, method, progress
+    )
+    mask_ranges = {str(node.name): mask and _range_of(mask, ranges) for node, mask in masks.items()}
+    _share_concat_ranges(selection, ranges)
+    others = dict.fromkeys(str(value.name) for node in ours for value in _rounded_values(node, selection))
+    standard = [node for node in selection.nodes if node not in masks]
+    rounded = _standard.insert_rounding(proto, ranges, standard, others, reduce_range)
+    for name, value in properties.items():
+        setattr(rounded, name, value)
+    rounded.metadata_props.clear()
+    rounded.metadata_props.update(model.metadata_props)
+    rounded.graph.sort()
+    layers = {str(node.name): node.op_type for node in selection.nodes}
+    return Rounded(rounded, model, layers, mask_ranges, {str(node.name) for node in seams}, report, embed)
+
+
+def finish(rounded: Rounded) -> ir.Model:
+    """Turns `rounded.model` into the file that is saved."""
+    model = rounded.model
+    for node in [node for node in model.graph if node.name in rounded.seams]:
+        assert node.inputs[0] is not None
+        if node.outputs[0].is_graph_output():
+            replace_value(node.outputs[0], node.inputs[0])
+        else:
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+    RemoveUnusedNodesPass()(model)
+    _integers.convert_all(model, rounded.masks)
+    for node in [node for node in model.graph if node.name not in rounded.layers]:
+        _keep_weights_float(node)
+    DeduplicateInitializersPass()(model)
+    return rounded.embed(model)
+
+
+def _rounded_values(node: ir.Node, selection: Selection) -> list[ir.Value]:
+    return [*data_inputs(node), *(() if node in selection.gives_float else node.outputs)]
+
+
+def _separate_weights(selection: Selection) -> None:
+    """The runtime's quantizer takes only initializers, and replaces each for all of its readers."""
+    copies: dict[tuple[object, ...], ir.Value] = {}
+    for node in filter(has_weights, selection.nodes):
+        weights = require_constant(node.inputs[1], "W")
+        if not np.isfinite(weights).all():
+            raise OnnxShiftError(f"the weights of {label(node)!r} are not finite: keep that node in float")
+        if selection.is_ours(node):
+            continue
+        # A bias is rounded to its own layer's scale. Layers that share weights go on sharing them.
+        shared = node.inputs[1], node.op_type, node.attributes.get_int("transB")
+        for index, key in ((1, shared), (2, (node,))):
+            if (old := input_at(node, index)) is not None:
+                if key not in copies:
+                    copies[key] = Builder(node).initializer(require_constant(old, "a weight"))
+                set_input(node, index, copies[key])
+
+
+def _add_seams(graph: ir.Graph, selection: Selection) -> list[ir.Node]:
+    """Gives the quantized readers of a float tensor a copy to round, so that its other readers stay exact."""
+    integer = {y for node in selection.nodes if node not in selection.gives_float for y in node.outputs}
+    copies: dict[ir.Value, ir.Value] = {}
+    for node in selection.nodes:
+        for index, x in enumerate(data_inputs(node)):
+            if x not in integer:
+                if x not in copies:
+                    copies[x] = Builder(node).op("Identity", x)
+                    copies[x].type, copies[x].shape = x.type, x.shape
+                node.replace_input_with(index, copies[x])
+    # The quantizer would rename a tensor that is an output.
+    outputs = [insert_before_output(y, "Identity") for y in dict.fromkeys(graph.outputs) if y in integer]
+    return [node for value in (*copies.values(), *outputs) if (node := value.producer())]
+
+
+def _range_of(value: ir.Value, ranges: Ranges) -> _integers.Range:
+    values = constant(value)
+    low, high = ranges[value.name].range_value if values is None else (values.min(), values.max())
+    return low.item(), high.item()
+
+
+def _share_concat_ranges(selection: Selection, ranges: Ranges) -> None:
+    """A layer that only a Concat reads rounds to its range at once, so that the Concat only copies."""
+    for concat in [node for node in reversed(selection.nodes) if is_op(node, "Concat")]:
+        joint = ranges[concat.outputs[0].name]
+        for x in data_inputs(concat):
+            source = x.producer()
+            is_relu = is_op(source, "Relu") and joint.range_value[0] >= 0  # Its range does its work.
+            if (
+                source
+                and sole_consumer(x) is concat
+                and (is_relu or source.op_type.endswith(("Conv", "BlurPool", "Concat")))
+            ):
+                ranges[x.name] = joint
+
+
+def _keep_weights_float(node: ir.Node) -> None:
+    """As it loads a file, the runtime rounds the float weights of a layer between two rounded tensors.
+
+    A Sum of one tensor hides the first of them, and no optimizer of the runtime removes it.
+    """
+    if is_op(node, "Conv", "ConvTranspose", "Gemm") and producer(node.inputs[0], DEQUANTIZE):
+        set_input(node, 0, Builder(node).op("Sum", node.inputs[0]))
