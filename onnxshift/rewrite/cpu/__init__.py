@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
-from onnxshift.rewrite.cpu import channels_last, conv3x3, fields
+from onnxshift.rewrite.cpu import channels_last, conv3x3, fields, neighbours
 from onnxshift.rewrite.journal import Journal
 
 
 def apply(model: ir.Model, journal: Journal) -> None:
     """Follows the other families. Each step makes the nodes that the next one works on."""
+    neighbours.apply(model)
     fields.merge(model, journal)
     conv3x3.apply(model, journal)
     channels_last.apply(model)

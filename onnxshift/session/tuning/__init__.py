@@ -10,11 +10,11 @@ import onnxruntime
 
 from onnxshift.graph.read import is_op, static_shape
 from onnxshift.graph.save import data_home
-from onnxshift.rewrite.cpu import fields
+from onnxshift.rewrite.cpu import fields, neighbours
 from onnxshift.session.handover import discard, hand_over
 from onnxshift.session.keys import DATA_FOLDER
 from onnxshift.session.runtime import FOLDER_BEATS_PATH, config_entry
-from onnxshift.session.tuning import blocked, compiler, modulated, winograd
+from onnxshift.session.tuning import blocked, compiler, masks, modulated, winograd
 from onnxshift.session.tuning.compiler import Failure
 
 __all__ = ["MAX_WEIGHT_BYTES", "Failure", "has_convolutions", "tune"]
@@ -32,6 +32,7 @@ def tune(model: ir.Model, options: onnxruntime.SessionOptions) -> ir.Model:
     block = compiler.block_size(options)
     fields.merge(model)
     modulated.apply(model)
+    neighbours.apply(model)
     model.opset_imports[blocked.SESSION_DOMAIN] = 1
     if block is None:
         return model
@@ -45,6 +46,7 @@ def tune(model: ir.Model, options: onnxruntime.SessionOptions) -> ir.Model:
         shapes = {str(y.name): static_shape(y) for node in model.graph for y in node.outputs}
         discard(model, source)
         model = compiler.optimize(source, options)
+    masks.remove_idle(model, shapes)
     blocked.remove_reorders(model, block)
     winograd.replace_convolutions(model, block, shapes)
     model.opset_imports[blocked.SESSION_DOMAIN] = 1

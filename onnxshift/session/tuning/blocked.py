@@ -41,11 +41,11 @@ def _remove_marks(model: ir.Model) -> None:
     """Removes the marks, blocked or not, and the reorders that only they needed."""
     for node in list(model.graph):
         if node.domain in ("", BLOCKED_DOMAIN) and node.op_type == "MaxPool" and _is_identity_pool(node):
-            _bypass(node.outputs[0], node.inputs[0])
+            bypass(node.outputs[0], node.inputs[0])
     for node in [node for node in model.graph if _is_reorder(node, "ReorderOutput")]:
         before = producer(node.inputs[0], "ReorderInput", domain=BLOCKED_DOMAIN)
         if before is not None and _is_reorder(before, "ReorderInput"):
-            _bypass(node.outputs[0], before.inputs[0])
+            bypass(node.outputs[0], before.inputs[0])
 
 
 def remove_reorders(model: ir.Model, block: int) -> None:
@@ -61,7 +61,7 @@ def remove_reorders(model: ir.Model, block: int) -> None:
         plain = append_node(node, "ReorderOutput", {"channels": channels}, domain=BLOCKED_DOMAIN)
         blocked.shape = None  # The channels may be padded.
         for reader in [reader for reader in plain.consumers() if _is_reorder(reader, "ReorderInput")]:
-            _bypass(reader.outputs[0], blocked)
+            bypass(reader.outputs[0], blocked)
 
 
 def _join_blur(node: ir.Node, block: int) -> int | None:
@@ -162,7 +162,7 @@ def _blocked_source(value: ir.Value | None) -> tuple[ir.Value | None, int]:
     return reorder.inputs[0], attribute(reorder, "channels")
 
 
-def _bypass(old: ir.Value, new: ir.Value | None) -> None:
+def bypass(old: ir.Value, new: ir.Value | None) -> None:
     """Has the readers of `old` read `new`, which is equal."""
     assert new is not None
     if not old.is_graph_output():
