@@ -12,8 +12,8 @@ template <class Real>
 constexpr int kStripWidth = kStripVectors * kLanes<Real>;
 
 // simd/integer.h has those of the integer operands.
-template <class Real>
-ONNXSHIFT_INLINE void multiply_add(Vec<Real>& sum, Real a, Vec<Real> b) {
+template <class Real, class V>
+ONNXSHIFT_INLINE void multiply_add(V& sum, Real a, V b) {
   sum += a * b;
 }
 
