@@ -51,6 +51,7 @@ set(kernel_sources
   simd/tile.cc
   blur_pool/bands.cc
   blur_pool/cpu.cc
+  blur_pool/strip_plan.cc
   blur_pool/strips.cc
   conv/cpu.cc
   conv/direct.cc

@@ -91,14 +91,19 @@ class Blur {
         width_(problem.axes[2]),
         block_(problem.x_layout.block),
         y_(y) {
-    Real* down = shared.take<Real>(depth_.blur.kernel * height_.blur.kernel);
-    down_ = {down, depth_.blur.kernel * height_.blur.kernel};
-    for (int h = 0; h < height_.blur.kernel; ++h) {
-      for (int d = 0; d < depth_.blur.kernel; ++d) *down++ = Real{height_.taps[h]} * depth_.taps[d];
-    }
-    Real* along = shared.take<Real>(width_.blur.kernel);
-    std::copy_n(width_.taps, width_.blur.kernel, along);
-    along_ = {along, width_.blur.kernel};
+    const auto vectors = [&](int count, auto&& tap) {
+      Real* taps = shared.take<Real>(count * kLanes<Real>);
+      for (int j = 0; j < count; ++j) store(taps + j * kLanes<Real>, Vec<Real>(tap(j)));
+      return WeightedSum<Real>{taps, count};
+    };
+    const int deep = depth_.blur.kernel, wide = width_.blur.kernel;
+    down_ = vectors(deep * height_.blur.kernel,
+                    [&](int j) { return splat(Real{height_.taps[j / deep]} * depth_.taps[j % deep]); });
+    in_pairs_ = block_ == 1 && width_.blur.stride == 2 && wide > 1;
+    along_ = vectors(in_pairs_ ? (wide + 1) / 2 : wide, [&](int j) {
+      const int even = j << in_pairs_, odd = std::min(even + in_pairs_, wide - 1);
+      return shuffle<EvenThenOdd<Real>, Real>(splat<Real>(width_.taps[even]), splat<Real>(width_.taps[odd]));
+    });
     scale_ = per_channel<Real>(problem, problem.scale, 1, shared);
     bias_ = per_channel<Real>(problem, problem.bias, 0, shared);
   }
@@ -143,6 +148,8 @@ class Blur {
     const int64_t* offsets = input_rows(problem_, slice, rows, scratch);
     const BorderedRows<Real> blurred(width_.blur, problem_.border, columns, block_, band, scratch);
     const int64_t width = blurred.columns.count * block_;
+    const bool picks_columns = block_ == 1 && width_.blur.stride > 1 && !in_pairs_;
+    Real* const spare = picks_columns ? take_zeros<Real>(scratch, band * blurred.real(band).pitch) : nullptr;
 
     const int64_t ahead = int64_t{band} * height_.blur.stride * width_.max.size * block_ * sizeof(T);
 
@@ -157,7 +164,8 @@ class Blur {
         for (int row = 0; row < rows.count; row += band) {
           const int count = std::min(band, rows.count - row);
           filter_band(x, row, count);
-          blur_along(blurred.fill_border(count), {y + row * y_pitch, y_pitch, count}, columns.count, channel);
+          blur_along(blurred.fill_border(count), {y + row * y_pitch, y_pitch, count}, columns.count, channel,
+                     spare);
         }
         channel = channel + block_ == problem_.x_layout.channels ? 0 : channel + block_;
       }
@@ -187,7 +195,7 @@ class Blur {
       const int64_t begin = row * advance, end = begin + positions_read(height_.blur, count) * depth_taps;
       const int64_t first = row ? std::max(ready, begin) : 0, fresh = end - first;
       ready = end;
-      with_constant<2, 3, 0>(max_down.count, [&](auto k) {
+      with_taps<Real, 2, 3>(max_down.count, [&](auto k) {
         filter_down<k>(max_down,
                        SourceRows<T>{x + tall.columns.first * block_, zeros, offsets + first * max_down.count,
                                      max_down.count, tall_width, ahead},
@@ -195,10 +203,11 @@ class Blur {
       });
       const Rows<Real> from = tall.fill_border(fresh);
       const int64_t slot = first % ring, before_turn = std::min(fresh, ring - slot);
-      with_constant<2, 3, 0>(max_across.count, [&](auto k) {
-        max_along<k>(max_across, from, {dense + slot * pitch, pitch, before_turn}, width, block_);
-        max_along<k>(max_across, {from.data + before_turn * from.pitch, from.pitch, fresh - before_turn},
-                     {dense, pitch, fresh - before_turn}, width, block_);
+      with_taps<Real, 2, 3>(max_across.count, [&](auto k) {
+        filter_along<k>(max_across, from, {dense + slot * pitch, pitch, before_turn}, width, block_);
+        filter_along<k>(max_across,
+                        Rows<Real>{from.data + before_turn * from.pitch, from.pitch, fresh - before_turn},
+                        {dense, pitch, fresh - before_turn}, width, block_);
       });
       blur_down<Real>({dense, nullptr, ring_offsets + begin % ring, advance, pitch, 0}, blurred.real(count));
     });
@@ -206,18 +215,35 @@ class Blur {
 
   template <class From>
   void blur_down(const SourceRows<From>& from, const Rows<Real>& to) const {
-    with_constant<3, 4, 5, 2, 1, 0>(down_.count, [&](auto k) { filter_down<k>(down_, from, to); });
+    with_taps<Real, 3, 4>(down_.count, [&](auto k) { filter_down<k>(down_, from, to); });
   }
 
-  void blur_along(const Rows<Real>& from, const Rows<T>& to, int64_t outputs, int64_t channel) const {
+  // `spare` has room for the rows, if they are planes at a stride that has no loop of its own.
+  void blur_along(const Rows<Real>& from, const Rows<T>& to, int64_t outputs, int64_t channel,
+                  Real* spare) const {
     const Finish<Real> finish{scale_ + channel, bias_ + channel, problem_.activation};
-    const int stride = width_.blur.stride;
-    if (block_ == 1 && stride > 2) return blur_along_plane<0, 0>(along_, from, to, outputs, stride, finish);
-    with_constant<3, 4, 5, 2, 0>(along_.count, [&](auto k) {
-      if (block_ > 1) return blur_along_blocks<k>(along_, from, to, outputs, stride, block_, finish);
-      if (stride == 1) return blur_along_plane<k, 1>(along_, from, to, outputs, stride, finish);
-      blur_along_plane<k, 2>(along_, from, to, outputs, stride, finish);
-    });
+    const int stride = width_.blur.stride, taps = width_.blur.kernel;
+    if (block_ > 1) {
+      return with_taps<Real, 3, 4>(
+          taps, [&](auto k) { blur_along_blocks<k>(along_, from, to, outputs, stride, block_, finish); });
+    }
+    if (in_pairs_) {
+      return with_taps<Real, 1, 2>(taps / 2, [&](auto k) {
+        blur_along_plane<k, 2>({along_.taps, taps / 2}, taps % 2, from, to, outputs, finish);
+      });
+    }
+    if (stride == 1) {
+      return with_taps<Real, 3, 4>(
+          taps, [&](auto k) { blur_along_plane<k, 1>(along_, false, from, to, outputs, finish); });
+    }
+    // Filter every position, then keep each stride-th: far cheaper than a gather for each tap.
+    const Rows<Real> filtered{spare, from.pitch, from.count};
+    filter_along<0>(along_, from, filtered, (outputs - 1) * stride + 1, 1);
+    for (Real* row = spare; row != spare + from.count * from.pitch; row += from.pitch) {
+      for (int64_t x = 0; x < outputs; ++x) row[x] = row[x * stride];
+    }
+    const Vec<Real> one = splat(Real{1});
+    blur_along_plane<0, 1>({reinterpret_cast<const Real*>(&one), 1}, false, filtered, to, outputs, finish);
   }
 
   const BlurProblem& problem_;
@@ -225,6 +251,7 @@ class Blur {
   const int64_t block_;
   T* y_;
   WeightedSum<Real> down_, along_;
+  bool in_pairs_;  // of taps, along the rows
   const Real *scale_, *bias_;
 };
 

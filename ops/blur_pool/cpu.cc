@@ -7,8 +7,9 @@ ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 // Rows up to these widths leave too much of a vector unused, in strips and in bands.
-constexpr int kNarrowStrip = 4, kNarrowMaxStrip = 6, kNarrowBand = 32;
-constexpr int kSmallPlane = 64;  // pixels; it does not repay a band's setup
+constexpr int kNarrowStrip = 2, kNarrowBand = 32;
+// Planes of up to this many pixels do not repay the setup of a strip, or of a band.
+constexpr int kTinyPlane = 16, kSmallPlane = 64;
 
 // Along an axis of one pixel, the max changes nothing, and a zero border leaves a single tap.
 void shorten_windows(BlurProblem& problem) {
@@ -58,7 +59,7 @@ void run_blur(BlurProblem problem, void* y, Runtime& runtime) {
   if (width.max.size == 1 && width.blur.output == 1) std::swap(height, width);
   const int64_t channels = problem.x_layout.channels;
   const bool has_planes = problem.x_layout.block == 1 && (channels >= 8 || channels > width.max.size);
-  const bool narrow = has_planes && width.max.size <= (problem.has_max ? kNarrowMaxStrip : kNarrowStrip);
+  const bool narrow = has_planes && (width.max.size <= kNarrowStrip || problem.x_layout.pixels <= kTinyPlane);
   if (!narrow && blur_in_strips(problem, y, runtime)) return;
   if (!has_planes || (width.max.size > kNarrowBand && problem.x_layout.pixels > kSmallPlane))
     return blur_in_bands(problem, y, runtime);

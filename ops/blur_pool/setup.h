@@ -7,6 +7,9 @@
 #include "core/scratch.h"
 #include "simd/tile.h"
 
+// For a loop over a few registers. It compiles far faster than `unroll`, above all with sanitizers.
+#define ONNXSHIFT_UNROLL _Pragma("GCC unroll 8")
+
 ONNXSHIFT_TARGET_BEGIN
 
 constexpr int64_t kBlurTaskElements = 48 * 1024;
@@ -25,13 +28,19 @@ inline int source_of(const Window& window, Border border, int output, int tap) {
   return border_index(output * window.stride - window.pad + tap, window.size, border);
 }
 
-// A scale or bias in the working type, with a vector of slack.
+// A scale or bias in the working type. After the last channel, `slack` more values start again from the
+// first.
 template <class Real>
-const Real* per_channel(const BlurProblem& problem, const void* values, Real fallback, Scratch& scratch) {
+const Real* per_channel(const BlurProblem& problem, const void* values, Real fallback, Scratch& scratch,
+                        int64_t slack = kLanes<Real>) {
   const int64_t channels = problem.x_layout.channels;
-  Real* result = scratch.take<Real>(channels + kLanes<Real>);
-  std::fill_n(result, channels + kLanes<Real>, fallback);
-  if (values) read_values(values, problem.dtype, 0, channels, result);
+  Real* result = scratch.take<Real>(channels + slack);
+  if (values) {
+    read_values(values, problem.dtype, 0, channels, result);
+    for (int64_t c = 0; c < slack; ++c) result[channels + c] = result[c];
+  } else {
+    std::fill_n(result, channels + slack, fallback);
+  }
   return result;
 }
 

@@ -1,7 +1,7 @@
-// A strip is the outputs of a row whose inputs fit in two vectors. The kernel walks down a strip with the
-// last rows in registers, sums them, and picks each tap's columns out of the sum with one permute, whose
-// indices also apply the border rule. Two vectors of four lanes would hold too few outputs.
-#include "blur_pool/setup.h"
+// Blurs channels-first planes wholly in registers. The kernel walks down a strip with the last rows in
+// registers, sums them, and then filters the sum along the row. Two vectors of four lanes would hold too few
+// outputs, so narrower targets leave every problem to the bands.
+#include "blur_pool/strip_plan.h"
 #include "simd/shuffle.h"
 
 ONNXSHIFT_TARGET_BEGIN
@@ -10,191 +10,298 @@ ONNXSHIFT_TARGET_BEGIN
 namespace {
 
 using V = Vec<float>;
-constexpr int L = kLanes<float>, kMostTaps = 7, kMostWindow = 3, kFewestOutputs = L == 16 ? 6 : 4;
-constexpr int kZeroLane = 2 * L - 1;  // a strip with a zero border leaves this one unloaded
-constexpr int64_t kBandElements = 2048, kFewestBandRows = 8, kWidest = 8192;
+using Kind = StripKind;
+constexpr int L = kLanes<float>;
+constexpr int64_t kBandBytes = 12 * 1024, kFewestBandRows = 4, kWidest = 8192, kAheadBytes = 2048;
 
-struct Strip {
-  Vec<int> taps[kMostTaps];
-  // A column's others in the max window, for each of the two vectors.
-  Vec<int> neighbours[kMostWindow - 1][2];
-  Range outputs, columns;
-};
-
-// Takes as many outputs from `first` on as fit, which is none for a border that wraps around a long row.
-Strip plan_strip(const BlurAxis& axis, Border border, int first, int most_columns) {
-  Strip strip{};
-  int low = axis.max.size, high = -1, count = 0;
-  bool has_zero = false;
-  for (; count < L && first + count < axis.blur.output; ++count) {
-    int new_low = low, new_high = high;
-    for (int tap = 0; tap < axis.blur.kernel; ++tap) {
-      const int column = strip.taps[tap][count] = source_of(axis.blur, border, first + count, tap);
-      has_zero |= column < 0;
-      if (column < 0) continue;
-      new_low = std::min(new_low, std::max(column - axis.max.pad, 0));
-      new_high = std::max(new_high, std::min(column - axis.max.pad + axis.max.kernel, axis.max.size) - 1);
-    }
-    if (new_high - new_low >= std::min(most_columns, 2 * L - has_zero)) break;
-    low = new_low, high = new_high;
-  }
-  if (high < 0) low = high = 0;
-  strip.outputs = {first, count};
-  strip.columns = {low, high - low + 1};
-  for (Vec<int>& lanes : strip.taps) lanes = lanes < 0 ? splat(kZeroLane) : lanes - low;
-  for (int j = 0; j < axis.max.kernel - 1; ++j) {
-    for (int lane = 0; lane < 2 * L; ++lane) {
-      const int column = source_of(axis.max, Border::kEdge, low + lane, j + (j >= axis.max.pad));
-      strip.neighbours[j][lane / L][lane % L] = lane >= strip.columns.count ? lane : column - low;
-    }
-  }
-  return strip;
+// The rows that each output loads. It keeps its others from the output above.
+constexpr int fresh_rows(Kind kind, int taps) {
+  return kind == Kind::kSparse ? taps : kind == Kind::kDense || kind == Kind::kLine ? 1 : 2;
 }
 
+// Two vectors of columns.
 struct Pair {
   V low, high;
 };
 
-template <class T>
-struct Job {
-  const BlurProblem& problem;
-  T* y;
-  const Strip* strips;
-  int64_t strip_count;
-  const int64_t* row_offsets;
-  const float *scale, *bias;
-};
-
-// K taps and a max window of M on both axes. Each output loads `Fresh` rows, and keeps the rest from the
-// last. Unless `Wide`, a strip fits in one vector.
-template <int K, int M, int Fresh, bool Wide, class T>
-void blur_rows(const Job<T>& job, int64_t first_plane, int64_t end_plane, Range rows) {
-  const BlurProblem& problem = job.problem;
-  const Activation activation = problem.activation;
-  const int64_t x_pitch = problem.axes[2].max.size, y_pitch = problem.axes[2].blur.output;
-  const int64_t stride = Fresh < K ? Fresh : problem.axes[1].blur.stride;
-  const int64_t x_size = problem.x_layout.pixels, y_size = problem.y_layout.pixels;
-  const int64_t bands = rows.count / std::max<int64_t>(kBandElements / (stride * x_pitch), kFewestBandRows);
-  const int band = ceil_div(rows.count, std::max<int64_t>(bands, 1));
-  // Where a plane is one band, the same strip of the next few planes follows, and shares the strip's setup.
-  const int64_t run = band == rows.count ? std::max<int64_t>(kBandElements / x_size, 1) : 1;
-  const int64_t x_step = ceil_div(stride * x_pitch * sizeof(T), job.strip_count);
-  const int64_t y_step = ceil_div(y_pitch * sizeof(T), job.strip_count);
-  V down[K];
-  unroll<K>([&](auto j) ONNXSHIFT_LAMBDA { down[j] = splat(problem.axes[1].taps[j]); });
-
-  const auto walk = [&](const Strip& strip, int64_t plane, int64_t planes, int64_t channel, int row,
-                        int count, uintptr_t& x_ahead, uintptr_t& y_ahead) ONNXSHIFT_LAMBDA {
-    const int low_count = std::min(strip.columns.count, L), high_count = strip.columns.count - low_count;
-    const int outputs = strip.outputs.count;
-    const bool spills = strip.outputs.first + L <= y_pitch;  // into outputs that the next strip writes
-    Vec<int> taps[K];
-    unroll<K>([&](auto j) ONNXSHIFT_LAMBDA { taps[j] = strip.taps[j]; });
-    const T* source = static_cast<const T*>(problem.x) + plane * x_size + strip.columns.first;
-    T* first_target = job.y + plane * y_size + row * y_pitch + strip.outputs.first;
-    const int64_t* const first_offset = job.row_offsets + row * stride * M;
-
-    for (; planes > 0; --planes, source += x_size, first_target += y_size) {
-      const V bias = splat(job.bias[channel]);
-      V along[K];
-      unroll<K>([&](auto j)
-                    ONNXSHIFT_LAMBDA { along[j] = splat(problem.axes[2].taps[j]) * job.scale[channel]; });
-      channel = channel + 1 == problem.x_layout.channels ? 0 : channel + 1;
-
-      const int64_t* offsets = first_offset;
-      const auto next_row = [&]() ONNXSHIFT_LAMBDA {
-        const int64_t* const these = std::exchange(offsets, offsets + M);
-        Pair tall{};
-        if (__builtin_expect(these[0] < 0, 0)) return tall;
-        unroll<M>([&](auto j) ONNXSHIFT_LAMBDA {
-          const T* from = source + these[j];
-          const Pair read{load_first(from, low_count), Wide ? load_first(from + L, high_count) : V{}};
-          tall =
-              j == 0 ? read : Pair{maximum(tall.low, read.low), Wide ? maximum(tall.high, read.high) : V{}};
-        });
-        Pair dense = tall;
-        unroll<M - 1>([&](auto j) ONNXSHIFT_LAMBDA {
-          dense.low = maximum(dense.low, permute(tall.low, tall.high, strip.neighbours[j][0]));
-          if (Wide) dense.high = maximum(dense.high, permute(tall.low, tall.high, strip.neighbours[j][1]));
-        });
-        return dense;
-      };
-
-      Pair window[K];
-      unroll<K - Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[j + Fresh] = next_row(); });
-      for (T *target = first_target, *end = target + count * y_pitch; target != end; target += y_pitch) {
-        unroll<(sizeof(T) * L + 15) / (Wide ? 16 : 32)>(
-            [&](auto line) ONNXSHIFT_LAMBDA { prefetch(x_ahead + 64 * line); });
-        if (Wide || Fresh == 1) prefetch(y_ahead);
-        x_ahead += x_step, y_ahead += y_step;
-        unroll<K - Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[j] = window[j + Fresh]; });
-        unroll<Fresh>([&](auto j) ONNXSHIFT_LAMBDA { window[K - Fresh + j] = next_row(); });
-        offsets += (stride - Fresh) * M;
-        Pair sum{down[0] * window[0].low, Wide ? down[0] * window[0].high : V{}};
-        unroll<K - 1>([&](auto j) ONNXSHIFT_LAMBDA {
-          sum.low += down[j + 1] * window[j + 1].low;
-          if (Wide) sum.high += down[j + 1] * window[j + 1].high;
-        });
-        V result = bias;
-        unroll<K>([&](auto j) ONNXSHIFT_LAMBDA { result += along[j] * permute(sum.low, sum.high, taps[j]); });
-        result = activate(result, activation);
-        L < 16 && spills ? store(target, result) : store_first(target, result, outputs);
-      }
-    }
-  };
-
-  for (int64_t plane = first_plane; plane < end_plane; plane += run) {
-    const int64_t planes = std::min(run, end_plane - plane), channel = plane % problem.x_layout.channels;
-    for (int row = rows.first; row < rows.first + rows.count; row += band) {
-      const int count = std::min(band, rows.first + rows.count - row);
-      // The walk is across the memory order, so it fetches what comes next itself, in order.
-      const int64_t last = plane + planes - 1;
-      uintptr_t x_ahead = uintptr_t(problem.x) +
-                          (last * x_size + (stride * (row + count) + K / 2) * x_pitch) * sizeof(T) + 512;
-      uintptr_t y_ahead = uintptr_t(job.y) + (last * y_size + (row + count) * y_pitch) * sizeof(T) + 256;
-      for (int64_t strip = 0; strip < job.strip_count; ++strip) {
-        walk(job.strips[strip], plane, planes, channel, row, count, x_ahead, y_ahead);
-      }
-    }
-  }
+// If `quick`, it may drop a NaN. That makes the whole blur half as fast again.
+ONNXSHIFT_INLINE Pair larger(Pair a, Pair b, bool quick) {
+  if (quick) return {a.low > b.low ? a.low : b.low, a.high > b.high ? a.high : b.high};
+  return {maximum(a.low, b.low), maximum(a.high, b.high)};
 }
 
-template <class T>
-bool run(const BlurProblem& problem, T* y, Runtime& runtime) {
-  const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
-  const bool dense = height.blur.stride == 1 && width.blur.stride == 1;  // one vector of columns is enough
-  Scratch shared(runtime);
-  Strip* strips = shared.take<Strip>(ceil_div(width.blur.output, kFewestOutputs) + 1);
-  int64_t strip_count = 0;
-  for (int first = 0; first < width.blur.output; first += strips[strip_count++].outputs.count) {
-    strips[strip_count] = plan_strip(width, problem.border, first, dense ? L : 2 * L);
-    if (strips[strip_count].outputs.count < std::min(kFewestOutputs, width.blur.output - first)) return false;
-  }
-  const Job<T> job{problem,
-                   y,
-                   strips,
-                   strip_count,
-                   input_rows(problem, 0, {0, height.blur.output}, shared),
-                   per_channel(problem, problem.scale, 1.0f, shared),
-                   per_channel(problem, problem.bias, 0.0f, shared)};
+// AVX2's masked loads cost a third of the time. So it loads whole vectors where the tensor goes on, and
+// clears the stray lanes once the rows are combined, if one of them stands for a zero border.
+#if defined(ONNXSHIFT_AVX2)
+constexpr bool kLoadsWhole = true;
+ONNXSHIFT_INLINE Pair without_strays(Pair from, const StripLanes& lanes) {
+  if (__builtin_expect(!lanes.reads_zero, 1)) return from;
+  return {lanes.loads[0].keep(from.low), lanes.loads[1].keep(from.high)};
+}
+#else
+constexpr bool kLoadsWhole = false;
+ONNXSHIFT_INLINE Pair without_strays(Pair from, const StripLanes&) { return from; }
+#endif
 
-  const int64_t planes = problem.batch * problem.x_layout.channels, rows = height.blur.output;
-  const int64_t rows_in_task = ceil_div(kBlurTaskElements, strip_count * 4 * L),
-                row_tiles = ceil_div(rows, rows_in_task);
-  decltype(&blur_rows<2, 1, 2, true, T>) blur = nullptr;
-  with_constant<2, 3, 4, 5, 6, 7>(height.blur.kernel, [&](auto k) {
-    constexpr int K = k;
-    with_constant<1, 2, 3>(height.max.kernel, [&](auto m) { blur = blur_rows<K, m, 2, true, T>; });
-    if (!problem.has_max && width.max.size <= L) blur = blur_rows<K, 1, 2, false, T>;
-    if (height.blur.stride != 2) blur = dense ? blur_rows<K, 1, 1, false, T> : blur_rows<K, 1, K, true, T>;
+// The even (0) or odd (1) columns, in the order that one instruction gives.
+template <int Parity>
+struct Sorted {
+  static constexpr int source(int lane) { return lane / 4 * 4 + lane % 2 * 2 + Parity + lane / 2 % 2 * L; }
+};
+
+[[maybe_unused]] ONNXSHIFT_INLINE Pair sort_columns(Pair columns) {
+  return {shuffle<Sorted<0>, float>(columns.low, columns.high),
+          shuffle<Sorted<1>, float>(columns.low, columns.high)};
+}
+
+// Unless `mixed`, all the lanes lie in one vector, which is the second if `odd`.
+template <Kind kind>
+ONNXSHIFT_INLINE V pick(Pair from, Vec<int> lanes, bool mixed, bool odd) {
+  if (kind == Kind::kDense) return permute(from.low, lanes);
+  return mixed ? permute(from.low, from.high, lanes) : permute(odd ? from.high : from.low, lanes);
+}
+
+// The dense max of `M` rows, which the loop for rows inside the borders reads if `inside`.
+template <int M, Kind kind>
+ONNXSHIFT_INLINE Pair dense_max(const Pair* rows, const StripLanes& lanes, bool inside) {
+  if (M == 1) return rows[0];
+  Pair tall = rows[0];
+  ONNXSHIFT_UNROLL for (int j = 1; j < M; ++j) tall = larger(tall, rows[j], inside);
+  if (inside) tall = without_strays(tall, lanes);
+  if constexpr (is_sorted(kind)) tall = sort_columns(tall);
+  const bool mixed = !inside || !is_sorted(kind);
+  Pair dense = tall;
+  ONNXSHIFT_UNROLL for (int j = 0; j < M - 1; ++j) {
+    const Pair beside{pick<kind>(tall, lanes.neighbours[j][0], mixed, true),
+                      pick<kind>(tall, lanes.neighbours[j][1], mixed, false)};
+    dense = larger(dense, beside, inside);
+  }
+  return dense;
+}
+
+// The same rows of some planes that follow one another.
+struct Band {
+  const void* x;
+  void* y;
+  const int64_t* row_offsets;
+  int64_t planes, rows;
+  int64_t first_inside, end_inside;  // the outputs whose fresh rows meet no border
+  const float *scale, *bias;
+  // The walk is across the memory order, so it fetches what comes next itself, in order.
+  uintptr_t x_ahead, y_ahead;
+  int64_t x_step, y_step;
+};
+
+// `K` taps and a max window of `M`, on both axes. Returns false if the max may have dropped a NaN.
+template <int K, int M, Kind kind, class T = float>
+bool blur_band(const BlurProblem& problem, const Strips strips, const Band& band) {
+  constexpr bool kPaired = kind == Kind::kPaired, kLine = kind == Kind::kLine, kSorted = is_sorted(kind);
+  constexpr int kRows = kLine ? 1 : K, kFresh = fresh_rows(kind, K), kKept = kRows - kFresh;
+  constexpr int kFetches = ceil_div(L * sizeof(T) * (kFresh > 1 ? 4 : kLine ? 2 : 1), 64);
+  const int64_t x_size = problem.x_layout.pixels, x_pitch = problem.axes[2].max.size, x_step = band.x_step;
+  const int64_t y_size = problem.y_layout.pixels, y_pitch = problem.axes[2].blur.output, y_step = band.y_step;
+  const int64_t stride = kind == Kind::kSparse ? problem.axes[1].blur.stride : kFresh;
+  const T* const x_end =
+      static_cast<const T*>(problem.x) + problem.batch * problem.x_layout.channels * x_size;
+  const bool activates = problem.activation.enabled;
+  uintptr_t x_ahead = band.x_ahead, y_ahead = band.y_ahead;
+  V witnesses[] = {splat(1.0f), splat(1.0f)};  // NaN once one has been loaded
+  V down[kRows];
+  ONNXSHIFT_UNROLL for (int j = 0; j < kRows; ++j) down[j] = splat(problem.axes[1].taps[j]);
+
+  for (const Strip* strip = strips.begin; strip != strips.end; ++strip) {
+    const StripLanes& lanes = *strip->lanes;
+    const LaneRun copied[] = {lanes.loads[0], lanes.loads[1]}, *const loads =
+                                                                   kLoadsWhole ? lanes.loads : copied;
+    [[maybe_unused]] const LaneRun stored = lanes.stores[0], stored_high = lanes.stores[kPaired];
+    Vec<int> taps[K];
+    ONNXSHIFT_UNROLL for (int j = 0; j < K; ++j) taps[j] = lanes.taps[j];
+    const T* source = static_cast<const T*>(band.x) + strip->column;
+    T* first_target = static_cast<T*>(band.y) + strip->output;
+
+    for (int64_t plane = 0; plane < band.planes;
+         plane += 1 + kPaired, source += x_size << kPaired, first_target += y_size << kPaired) {
+      const int64_t other = kPaired && plane + 1 < band.planes;  // an odd plane out is paired with itself
+      const int64_t high_at = kPaired ? other * x_size : L;
+      [[maybe_unused]] const int64_t half_at = kPaired ? other * y_size : lanes.outputs - L / 2;
+      V scale = splat(band.scale[plane]), bias = splat(band.bias[plane]), along[K];
+      if (kPaired) {
+        scale = shuffle<SwapRuns<float, L / 2, 0>, float>(scale, splat(band.scale[plane + other]));
+        bias = shuffle<SwapRuns<float, L / 2, 0>, float>(bias, splat(band.bias[plane + other]));
+      }
+      ONNXSHIFT_UNROLL for (int j = 0; j < K; ++j) along[j] = problem.axes[2].taps[j] * scale;
+
+      const auto read = [&](const T* row, bool whole) ONNXSHIFT_LAMBDA {
+        if (whole) return Pair{load(row), kind == Kind::kDense ? V{} : load(row + high_at)};
+        return Pair{loads[0].load(row), kind == Kind::kDense ? V{} : loads[1].load(row + high_at)};
+      };
+      const auto witnessed = [&](const T* row, int j) ONNXSHIFT_LAMBDA {
+        const Pair columns = read(row, kLoadsWhole);
+        if (M > 1) witnesses[j % 2] += columns.low * (kind == Kind::kDense ? columns.low : columns.high);
+        return columns;
+      };
+      const auto look_up = [&](const int64_t* offsets) ONNXSHIFT_LAMBDA {
+        if (__builtin_expect(offsets[0] == kZeroRow, 0)) return Pair{};
+        Pair window[M];
+        ONNXSHIFT_UNROLL for (int j = 0; j < M; ++j) window[j] = read(source + offsets[j], false);
+        return dense_max<M, kind>(window, lanes, false);
+      };
+      Pair rows[kRows];
+      T* target = first_target;
+      const auto write_output = [&](bool mixed) ONNXSHIFT_LAMBDA {
+        ONNXSHIFT_UNROLL for (int line = 0; line < kFetches; ++line) prefetch(x_ahead + 64 * line);
+        prefetch(y_ahead);
+        x_ahead += x_step, y_ahead += y_step;
+        Pair sum{down[0] * rows[0].low, down[0] * rows[0].high};
+        ONNXSHIFT_UNROLL for (int j = 1; j < kRows; ++j)
+            sum = {sum.low + down[j] * rows[j].low, sum.high + down[j] * rows[j].high};
+        ONNXSHIFT_UNROLL for (int j = 0; j < kKept; ++j) rows[j] = rows[j + kFresh];
+        if (M == 1 && !kLine) sum = without_strays(sum, lanes);
+        if constexpr (kSorted && M == 1) sum = sort_columns(sum);
+        V result = bias;
+        ONNXSHIFT_UNROLL for (int j = 0; j < K; ++j) result +=
+            along[j] * pick<kind>(sum, taps[j], mixed, j % 2);
+        if (__builtin_expect(activates, 0)) result = activate(result, problem.activation);
+#if defined(ONNXSHIFT_AVX2)
+        store_halves(target, target + half_at, result);
+#else
+        stored.store(target, result);
+        if (kPaired) stored_high.store(target + half_at - L / 2, result);
+#endif
+        target += y_pitch;
+      };
+
+      const int64_t* offsets = band.row_offsets;
+      ONNXSHIFT_UNROLL for (int j = 0; j < kKept; ++j, offsets += M) rows[j] = look_up(offsets);
+      if constexpr (kLine) {
+        rows[0] = look_up(offsets);
+        kSorted && !lanes.mixed ? write_output(false) : write_output(true);
+        continue;
+      }
+      // Rows at a border are looked up. The others have a loop of their own, since every instruction counts.
+      const bool has_room = source >= problem.x && source + high_at + x_size - x_pitch + L <= x_end;
+      const bool has_inside =
+          kind != Kind::kSparse && !(kSorted && lanes.mixed) && (has_room || !kLoadsWhole);
+      for (int64_t row = 0; row < band.rows; ++row, offsets += stride * M) {
+        if (has_inside && row == band.first_inside) {
+          const T* from = source + offsets[0];
+          Pair recent[M - 1 + kFresh];
+          ONNXSHIFT_UNROLL for (int j = 0; j < M - 1; ++j, from += x_pitch) recent[j] = witnessed(from, j);
+          T* const end = first_target + band.end_inside * y_pitch;
+          do {
+            ONNXSHIFT_UNROLL for (int j = 0; j < kFresh; ++j) {
+              recent[M - 1 + j] = witnessed(from + j * x_pitch, j);
+              rows[kKept + j] = dense_max<M, kind>(recent + j, lanes, true);
+            }
+            ONNXSHIFT_UNROLL for (int j = 0; j < M - 1; ++j) recent[j] = recent[j + kFresh];
+            from += kFresh * x_pitch;
+            write_output(!kSorted);
+          } while (target != end);
+          if (band.end_inside == band.rows) break;
+          offsets += (band.end_inside - row) * stride * M;
+          row = band.end_inside;
+        }
+        ONNXSHIFT_UNROLL for (int j = 0; j < kFresh; ++j) rows[kKept + j] = look_up(offsets + j * M);
+        write_output(true);
+      }
+    }
+  }
+  return M == 1 || !has_nan(witnesses[0] + witnesses[1]);
+}
+
+using BandKernel = decltype(&blur_band<2, 1, Kind::kHalving>);
+
+// Null for the rare filters, since each kernel adds to the time of a build.
+BandKernel kernel_for(Kind kind, int taps, int window, DType dtype) {
+#if !defined(ONNXSHIFT_AVX2)  // which has no masked access to halves
+  if (dtype == DType::kFloat16 && kind == Kind::kHalving && window == 1 && (taps == 3 || taps == 4))
+    return taps == 3 ? blur_band<3, 1, Kind::kHalving, Half> : blur_band<4, 1, Kind::kHalving, Half>;
+#endif
+  if (dtype != DType::kFloat32) return nullptr;
+  BandKernel kernel = nullptr;
+  with_constant<2, 3, 4, 5, 6, 7>(taps, [&](auto k) {
+    if (window == 1 && kind == Kind::kHalving) kernel = blur_band<k, 1, Kind::kHalving>;
+    if constexpr (k <= 5) {
+      if (window == 1 && kind == Kind::kPaired) kernel = blur_band<k, 1, Kind::kPaired>;
+      if (window == 1 && kind == Kind::kDense) kernel = blur_band<k, 1, Kind::kDense>;
+      if (window == 1 && kind == Kind::kSparse) kernel = blur_band<k, 1, Kind::kSparse>;
+      if (window == 1 && kind == Kind::kLine) kernel = blur_band<k, 1, Kind::kLine>;
+      if (window == 2 && kind == Kind::kHalving) kernel = blur_band<k, 2, Kind::kHalving>;
+      if (window == 3 && kind == Kind::kHalving) kernel = blur_band<k, 3, Kind::kHalving>;
+      if (window == 2 && kind == Kind::kDense) kernel = blur_band<k, 2, Kind::kDense>;
+    }
   });
-  parallel_ranges(runtime, planes * row_tiles, rows_in_task / rows,
-                  [&](int64_t begin, int64_t end, Scratch&) {
-                    const int64_t tile = begin % row_tiles, first = rows * tile / row_tiles;
-                    const Range range{int(first), int(rows * (tile + 1) / row_tiles - first)};
-                    blur(job, begin / row_tiles, (end - 1) / row_tiles + 1, range);
-                  });
-  return true;
+  return kernel;
+}
+
+Kind kind_of(const BlurProblem& problem) {
+  const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
+  if (height.blur.kernel == 1) return Kind::kLine;
+  if (height.blur.stride == 1 && width.blur.stride == 1) return Kind::kDense;
+  if (height.blur.stride != 2) return Kind::kSparse;
+  const bool narrow = width.max.size + (problem.border == Border::kZero) <= L && width.blur.output <= L / 2;
+  return narrow && kernel_for(Kind::kPaired, width.blur.kernel, width.max.kernel, problem.dtype)
+             ? Kind::kPaired
+             : Kind::kHalving;
+}
+
+void run(const BlurProblem& problem, Kind kind, BandKernel kernel, Strips strips, char* y, Runtime& runtime) {
+  const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
+  const char* const x = static_cast<const char*>(problem.x);
+  const int64_t size = size_of(problem.dtype);  // The sizes and pitches below are in bytes.
+  const int64_t channels = problem.x_layout.channels, planes = problem.batch * channels;
+  const int64_t rows = height.blur.output, stride = height.blur.stride,
+                strip_count = strips.end - strips.begin;
+  const int64_t x_size = problem.x_layout.pixels * size, y_size = problem.y_layout.pixels * size;
+  const int64_t x_pitch = stride * width.max.size * size, y_pitch = width.blur.output * size;
+  const int64_t band_rows = std::max(kBandBytes / x_pitch, kFewestBandRows);
+  // Where a plane is one band, the same strip of the next few planes follows, and shares the strip's setup.
+  const int64_t band_planes = rows <= band_rows ? round_up(ceil_div(kBandBytes / 2, x_size), 2) : 1;
+  const int64_t walked = kind == Kind::kPaired ? 2 : 1;
+  const int64_t x_step = ceil_div(x_pitch * walked, strip_count),
+                y_step = ceil_div(y_pitch * walked, strip_count);
+
+  const int64_t top = height.blur.pad + height.max.pad, taps = height.blur.kernel;
+  const int64_t first_inside = ceil_div(std::max<int64_t>(top - taps + fresh_rows(kind, taps), 0), stride);
+  const int64_t end_inside = (height.max.size + top - taps - height.max.kernel + 1 + stride) / stride;
+
+  Scratch shared(runtime);
+  const int64_t* const row_offsets = input_rows(problem, 0, {0, int(rows)}, shared);
+  const float *const scale = per_channel(problem, problem.scale, 1.0f, shared, band_planes),
+                     *const bias = per_channel(problem, problem.bias, 0.0f, shared, band_planes);
+  const int64_t rows_in_task = ceil_div(kBlurTaskElements, strip_count * L),
+                row_tiles = ceil_div(rows, rows_in_task);
+  parallel_ranges(
+      runtime, planes * row_tiles, rows_in_task / rows, [&](int64_t begin, int64_t end, Scratch&) {
+        const int64_t tile = begin % row_tiles, first_row = rows * tile / row_tiles;
+        const int64_t end_row = rows * (tile + 1) / row_tiles, end_plane = (end - 1) / row_tiles + 1;
+        const int64_t share = ceil_div(end_row - first_row, ceil_div(end_row - first_row, band_rows));
+        int64_t plane = begin / row_tiles, channel = plane % channels;
+        for (; plane < end_plane; plane += band_planes, channel += band_planes) {
+          if (channel >= channels) channel %= channels;
+          const int64_t count = std::min(band_planes, end_plane - plane), last = plane + count - 1;
+          for (int64_t row = first_row; row < end_row; row += share) {
+            const int64_t next = std::min(row + share, end_row);
+            const int64_t inside = std::max<int64_t>(first_inside - row, 0);
+            Band band{x + plane * x_size,
+                      y + plane * y_size + row * y_pitch,
+                      row_offsets + row * stride * height.max.kernel,
+                      count,
+                      next - row,
+                      inside < end_inside - row ? inside : -1,
+                      std::min(end_inside, next) - row,
+                      scale + channel,
+                      bias + channel,
+                      uintptr_t(x) + last * x_size + next * x_pitch + kAheadBytes,
+                      uintptr_t(y + last * y_size + next * y_pitch) + kAheadBytes / 4,
+                      x_step,
+                      y_step};
+            if (kernel(problem, strips, band)) continue;
+            band.first_inside = -1;
+            kernel(problem, strips, band);
+          }
+        }
+      });
 }
 
 }  // namespace
@@ -204,20 +311,20 @@ bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime) {
   const bool flat = depth.max.size == 1 && depth.max.kernel == 1 && depth.blur.kernel == 1 &&
                     depth.blur.pad == 0 && depth.blur.output == 1 && depth.taps[0] == 1;
   const bool square = height.blur.kernel == width.blur.kernel && height.max.kernel == width.max.kernel;
-  const bool in_range = width.blur.kernel >= 2 && width.blur.kernel <= kMostTaps &&
-                        width.max.kernel <= kMostWindow && width.max.output <= width.max.size &&
+  const bool line = height.blur.kernel == 1 && height.blur.output == 1 && !problem.has_max;
+  const bool in_range = width.blur.kernel >= 2 && width.blur.kernel <= kMostStripTaps &&
+                        width.max.kernel <= kMostStripWindow && width.max.output <= width.max.size &&
                         width.max.size <= kWidest;
-  if (problem.x_layout.block != 1 || (problem.has_max && height.blur.stride != 2) || !flat || !square ||
-      !in_range)
-    return false;
+  if (problem.x_layout.block != 1 || !flat || !(square || line) || !in_range) return false;
+  const Kind kind = kind_of(problem);
+  const BandKernel kernel = kernel_for(kind, width.blur.kernel, width.max.kernel, problem.dtype);
   // Where a strip leaves much of its vectors unused, long rows do better in bands.
-  const bool sparse = L < 16 && (height.blur.stride == 1 || width.blur.kernel + width.max.kernel > 5);
-  // So do a few long rows, which do not repay planning the strips.
-  const int64_t rows = height.blur.output;
-  const bool few_rows = rows < 3 || problem.batch * problem.x_layout.channels * rows < 128;
-  if ((sparse || few_rows) && width.max.size > 48) return false;
-  if (problem.dtype == DType::kFloat16) return run(problem, static_cast<Half*>(y), runtime);
-  return problem.dtype == DType::kFloat32 && run(problem, static_cast<float*>(y), runtime);
+  const bool sparse = L < 16 && !problem.has_max && (kind == Kind::kDense || width.blur.kernel > 4);
+  if (!kernel || (sparse && width.max.size > 48)) return false;
+  Scratch scratch(runtime);
+  const Strips strips = plan_strips(width, problem.border, kind, scratch);
+  if (strips.begin) run(problem, kind, kernel, strips, static_cast<char*>(y), runtime);
+  return strips.begin;
 }
 #else
 bool blur_in_strips(const BlurProblem&, void*, Runtime&) { return false; }
