@@ -78,3 +78,22 @@ def test_a_node_that_the_source_had_keeps_a_reflection_wider_than_the_image():
     x = X[:, :, :2, :1]
     expected = reference.blur_pool(x, kernel_shape=[7, 7])
     np.testing.assert_allclose(session(optimized).run(None, {"input": x})[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        'y = Conv<group=4, strides=[2,2], auto_pad="SAME_UPPER">(x, w)',
+        'p = Pad<mode="wrap">(x, pads) y = Conv<group=4>(p, w)',
+    ],
+)
+def test_the_body_follows_an_edit_of_the_input_sizes(body):
+    model = build(body, pads=[0, 0, 1, 1] * 2)
+    optimized = onnxshift.optimize(model)
+    for each in (model, optimized):
+        each.graph.ClearField("value_info")
+        for info in (*each.graph.input, *each.graph.output):
+            info.type.tensor_type.ClearField("shape")
+    feeds = {"x": noise(1, 4, 12, 11).astype(np.float32)}
+    assert optimized.functions
+    assert relative_error(session(optimized).run(None, feeds), stock(model).run(None, feeds)) < 1e-6

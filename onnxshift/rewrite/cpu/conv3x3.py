@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
@@ -89,7 +89,7 @@ def _take_addend(add: ir.Node, sizes: OurSizes, journal: Journal) -> None:
             return
 
 
-def _groups(model: ir.Model) -> Iterator[list[ir.Node]]:
+def _groups(model: ir.Model) -> Iterator[Collection[ir.Node]]:
     """The sets of Conv3x3 nodes that hand tensors straight to each other."""
     left = {node: None for node in model.graph if is_op(node, "Conv3x3", domain=DOMAIN)}
     while left:
@@ -99,10 +99,10 @@ def _groups(model: ir.Model) -> Iterator[list[ir.Node]]:
                 if neighbour in left:
                     del left[neighbour]
                     group.append(neighbour)
-        yield group
+        yield dict.fromkeys(group)
 
 
-def _gain(node: ir.Node, group: list[ir.Node]) -> int:
+def _gain(node: ir.Node, group: Collection[ir.Node]) -> int:
     """What a node saves, less the changes of layout that it causes, and plus those that it spares."""
     x, y = node.inputs[0], node.outputs[0]
     assert x is not None

@@ -17,7 +17,7 @@ from onnxshift.graph.build import Operand
 from onnxshift.graph.constants import constant
 from onnxshift.rewrite.lowering import forms
 from onnxshift.rewrite.lowering.emitter import Emitter
-from onnxshift.spec.op import BODY_PREFIX
+from onnxshift.spec.op import BODY_PREFIX, Shape
 
 _MARK = "Written for the nodes of this file. After editing one, call onnxshift.opset.attach."
 
@@ -44,6 +44,11 @@ class _Recorder(Emitter):
         self.inputs = [given and slot for given, slot in zip(self.inputs, self._slots, strict=True)]
         # Inputs and results are numbered alike in every form of one structure.
         self.numbers = {slot: number for number, slot in enumerate(self._slots)}
+
+    def shape(self, index: int, rank: int) -> Shape:
+        """People edit the input sizes of a file. The kernel follows such an edit, so the body must too."""
+        shape = super().shape(index, rank)
+        return shape if index else (None, shape[1], *[None] * (rank - 2))
 
     def constant(self, values: Any) -> ir.Value:
         tensor = ir.Tensor(self.array(values))
