@@ -46,7 +46,7 @@ def demo() -> None:
                 onnx.save(getattr(models, builder)(fused=fused), path)
                 if not fused:
                     ops = tally(fusion.op_type for fusion in optimize_with_report(path)[1].fused)
-                if (result := benchmark(path, Sizes(), seconds=_SECONDS, memory=False)).stock:
+                if (result := benchmark(path, Sizes(), seconds=_SECONDS, memory=False, brief=True)).stock:
                     break
                 title, used_bodies = f"{title} *", True
             if result.stock is None or result.error is None or result.error > _TOLERANCE:

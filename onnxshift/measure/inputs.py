@@ -55,6 +55,15 @@ class Sizes:
             raise OnnxShiftError(f"the model has no dynamic dimension {name!r}: it has {known or 'none'}")
         return Sizes(shapes, self.dims)
 
+    def pinned(self, model: ir.Model) -> ir.Model:
+        """Writes these checked sizes into the model's inputs, so that sample data is cut to them."""
+        for value in fed_inputs(model):
+            if chosen := self.shapes.get(str(value.name)):
+                value.shape = ir.Shape(chosen)
+            elif value.shape is not None:
+                value.shape = ir.Shape([self.dims.get(str(dim), dim) for dim in value.shape])
+        return model
+
 
 def random_inputs(model: ir.Model, sizes: Sizes, batch: int, side: int, skew: int = 0) -> Feeds:
     """A dynamic axis that `sizes` leaves open is `batch` if it is first, else `side + skew * axis`."""
