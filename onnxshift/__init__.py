@@ -11,8 +11,9 @@ from onnxshift.library import get_library_path, register
 
 if TYPE_CHECKING:
     from onnxshift import models, opset, reference
+    from onnxshift.calibration import antialias
     from onnxshift.quantization import quantize
-    from onnxshift.rewrite import antialias, lower, optimize
+    from onnxshift.rewrite import lower, optimize
     from onnxshift.session import InferenceSession, patch, unpatch
 
 __all__ = [
@@ -35,7 +36,7 @@ _HOMES = {
     "InferenceSession": "session",
     "patch": "session",
     "unpatch": "session",
-    "antialias": "rewrite",
+    "antialias": "calibration",
     "lower": "rewrite",
     "optimize": "rewrite",
     "quantize": "quantization",

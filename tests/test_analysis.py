@@ -131,6 +131,32 @@ def test_a_sigmoids_probability_is_its_own(save, ending):
     assert image.probability == pytest.approx([1 / (1 + np.exp(-0.8))] * 9, rel=1e-4)
 
 
+def test_an_embedding_has_jitter_but_no_class(noise):
+    model = corner_classifier(ending="y = LpNormalization(f)")
+    report = analysis.shift(model, noise)
+    assert (report.kind, report.consistency, report.images[0].classes) == ("vector", None, [])
+    assert report.jitter > 0.1
+    with pytest.raises(analysis.NoTopClass):
+        analysis.agreement(model, model, noise)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "g = GridSample(c, queries) y = Reshape(g, flat)",
+        "t, at = TopK(c, k) g = Conv(t, w) y = Reshape(g, flat)",
+    ],
+    ids=["sampled at queries", "sorted"],
+)
+def test_a_detectors_feature_map_lies_before_its_queries(noise, ending):
+    constants = {"queries": RNG.uniform(-1, 1, (1, 30, 4, 2)), "flat": [2, -1], "k": [16]}
+    with pytest.warns(UserWarning, match="last feature map, 'c'"):
+        report = analysis.shift(
+            parse(f"c = {STRIDED}(x, w) {ending}", outputs="float[] y", w=W, **constants), noise, layers=True
+        )
+    assert (report.output, report.kind, len(report.layers)) == ("c", "inner map", 1)
+
+
 def test_outputs_that_need_another_input_are_left_out(noise):
     inputs = "float[1,1,32,32] mask, float[1,3,32,32] x, float[1,2] scale_factor"
     ending = "boxes = Mul(f, mask) y = Identity(f)"
@@ -403,7 +429,9 @@ def test_offsets_takes_every_dialect(noise, name):
 
 def test_plots_show_the_reports_and_keep_names_as_text(noise, tmp_path):
     pytest.importorskip("matplotlib")
-    model = parse("d = DeformConv<pads=[1,1,1,1]>(x, w, o) y = GlobalMaxPool(d)", w=W, o=field(ZOOM, 32))
+    model = parse(
+        "d = DeformConv<pads=[1,1,1,1]>(x, w, o) p = GlobalMaxPool(d) y = Neg(p)", w=W, o=field(ZOOM, 32)
+    )
     model.graph.node[0].name = hostile = r"_$\nonsense{$"
     onnx.save(model, path := tmp_path / f"{hostile}.onnx")
     shifts, samples = analysis.shift(path, noise, layers=True), analysis.offsets(path, noise)

@@ -12,9 +12,9 @@ from onnx import helper, numpy_helper
 
 import onnxshift
 from onnxshift import OnnxShiftError
+from onnxshift.calibration import antialias_with_report
 from onnxshift.measure.error import relative_error
 from onnxshift.measure.runtime import open_session, quiet_options
-from onnxshift.rewrite.antialiasing import antialias_with_report
 
 DATA = Path(__file__).parent / "data"
 RNG = np.random.default_rng(0)

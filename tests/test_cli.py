@@ -309,20 +309,35 @@ def test_bench_refuses_bad_options(command, options, cause):
     assert cause in command("bench", BLUR, *options, status=1)
 
 
-def test_bench_measures_both_engines(command):
+def test_bench_measures_each_form(command):
     (value,) = onnx.load(BLUR).graph.input
     shape = [3, value.type.tensor_type.shape.dim[1].dim_value, 31, 40]
     options = "--shape", f"{value.name}={shape}", "--threads", 1, "--seconds", 0
     result = json.loads(command("bench", BLUR, *options, "--json"))
     assert result["inputs"] == f"{value.name} {shape}"
+    forms = "stock", "ours", "saved", "lowered"
     assert result["error"] < 1e-6
     assert result["speedup"] == result["stock"]["seconds"] / result["ours"]["seconds"]
-    assert all(1e7 < result[engine]["peak_bytes"] < 1e9 for engine in ("stock", "ours"))
+    assert all(1e7 < result[engine]["peak_bytes"] < 1e9 for engine in forms)
+    assert all(result[engine]["error"] < 1e-6 for engine in forms[1:])
+    assert "BlurPool" in result["ours"]["ops"] and "Conv" in result["stock"]["ops"]
+    assert sum(result["stock"]["ops"].values()) == pytest.approx(1)
+    assert result[result["deploy"]]["seconds"] < 1.1 * min(result[engine]["seconds"] for engine in forms)
+
+
+def test_bench_cuts_real_input_to_the_chosen_batch(command):
+    model = save("in.onnx", "g (float[batch,3,4,4] x) => (float[batch,3,4,4] y) { y = Neg(x) }")
+    np.savez("data.npz", np.ones((6, 3, 4, 4)))
+    out = command("bench", model, "--data", "data.npz", "--dim", "batch=3", "--seconds", 0, "--no-memory")
+    assert "x [3, 3, 4, 4] from data.npz[0]" in out and "no layer that they speed up" in out
+    np.savez("data.npz", np.ones((3, 5, 4)))
+    assert "in data.npz, 'x' has shape [3, 5, 4]" in command("bench", model, "--data", "data.npz", status=1)
 
 
 def test_bench_times_what_stock_cannot_open(command):
     out = command("bench", MMCV, "--seconds", 0, "--no-memory")
-    assert "Stock ONNX Runtime cannot run" in out and " ms" in out and "Speed-up" not in out
+    assert "Stock ONNX Runtime cannot run" in out and " ms" in out and "speed-up" not in out
+    assert "lower, on stock" in out and "time by op" in out and "Deploy " in out
 
 
 def test_info(command):
@@ -364,7 +379,7 @@ def test_check_never_passes_on_another_provider(command, monkeypatch):
 
 def test_antialias_then_shift(command, photo):
     out = command("antialias", CLASSIFIER, "-o", "smooth.onnx", "--image", photo, "--size", 64)
-    for expected in ("shortcut Conv", "Skipped Conv", "the stem", "something different", "of 1 image"):
+    for expected in ("shortcut Conv", "Skipped Conv", "the stem", "not calibrated", "of 1 image"):
         assert expected in out
     result = json.loads(command("antialias", CLASSIFIER, "-o", "smooth.onnx", "--stem", "--json"))
     assert [change["was"] for change in result["changed"]] == ["Conv"] + ["shortcut Conv"] * 3
@@ -379,14 +394,28 @@ def test_antialias_then_shift(command, photo):
     assert len(first["images"][0]["probability"]) == len(first["layers"][0]["errors"]) == 5
 
 
+def test_antialias_judges_only_what_did_not_calibrate_it(command):
+    image = pytest.importorskip("PIL.Image")
+    Path("photos").mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (5, 70, 70, 3), np.uint8)):
+        for copy in "ab":
+            image.fromarray(pixels).save(f"photos/{index}{copy}.png")
+    arguments = "antialias", CLASSIFIER, "-o", "smooth.onnx", "--size", 64, "--image", "photos"
+    result = json.loads(command(*arguments, "--data", "photos", "--json"))
+    calibrated, judged = ([Path(name).name[0] for name in result[key]] for key in ("calibration", "images"))
+    assert (calibrated, judged) == (list("0134"), ["2"])
+    out = command(*arguments, "--data", "photos/0a.png", "--data", "photos/1a.png")
+    assert "on 2 samples" in out and "on 6 images that did not calibrate it" in out
+    assert "not calibrated" not in out
+
+
 def test_antialias_writes_a_model_that_has_no_top_class(command, photo):
-    body = "p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = Neg(p)"
-    save("mask.onnx", f"g (float[1,3,20,20] x) => (float[1,3,10,10] y) {{ {body} }}")
-    assert "% of the positions in 1 image" in command(
-        "antialias", "mask.onnx", "-o", "a.onnx", "--image", photo
-    )
-    save("depth.onnx", f"g (float[1,1,20,20] x) => (float[1,1,10,10] y) {{ {body} }}")
-    assert "agrees" not in command("antialias", "depth.onnx", "-o", "b.onnx", "--image", photo)
+    body = "p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = "
+    save("mask.onnx", f"g (float[1,3,20,20] x) => (float[1,3,10,10] y) {{ {body} Softmax<axis=1>(p) }}")
+    assert "% of the positions" in command("antialias", "mask.onnx", "-o", "a.onnx", "--image", photo)
+    save("restorer.onnx", f"g (float[1,3,20,20] x) => (float[1,3,10,10] y) {{ {body} Neg(p) }}")
+    out = command("antialias", "restorer.onnx", "-o", "b.onnx", "--image", photo)
+    assert "'y': the relative error is" in out and "agrees" not in out
     assert ("ai.onnxshift", "MaxBlurPool") in op_types("b.onnx")
 
 

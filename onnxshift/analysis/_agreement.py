@@ -51,6 +51,8 @@ def _classifier(network: Network) -> Callable[[Picture], np.ndarray]:
     def classify(picture: Picture) -> np.ndarray:
         results = probe(picture.cover(*network.size)[0])
         if isinstance(output, Scores):
+            if not output.is_classifier:
+                raise refusal
             return output.logits(results).argmax(1)
         cells = output.grid.as_image(results[0])
         if cells.dtype.kind != "f":

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.analysis._network import Network, reads
+from onnxshift.analysis._network import Network
 from onnxshift.errors import Declined
 from onnxshift.graph.constants import constant
-from onnxshift.graph.read import attribute, input_at
+from onnxshift.graph.read import attribute, input_at, reads
+from onnxshift.graph.selection import after_selection
 from onnxshift.graph.window import read_pad
 from onnxshift.spec import DOMAIN
 
 _BLURS = ("BlurPool", "MaxBlurPool", "ConvBlurPool")
-_WINDOWS = ("Conv", "DeformConv", "MaxPool", "AveragePool", "LpPool", *_BLURS)
+WINDOWS = ("Conv", "DeformConv", "MaxPool", "AveragePool", "LpPool", *_BLURS)
 _SCALINGS = ("Resize", "Upsample", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "Slice")
 # The ops that mix neighbouring positions. The others cannot change how equivariant a map is by much.
-SPATIAL_OPS = (*_WINDOWS, *_SCALINGS[:-1], "GridSample")
+SPATIAL_OPS = (*WINDOWS, *_SCALINGS[:-1], "GridSample")
 _MAX_CELLS = 64  # A stride that takes more cells than this to reach a whole pixel is rounded.
 Shapes = Mapping[ir.Value, tuple[int, ...]]
 
@@ -60,9 +61,10 @@ def trace_grids(network: Network) -> tuple[dict[ir.Value, Grid], Shapes]:
     grids = {network.input: start}
     nearest = dict(grids)  # For a value that is no map, such as a list of tokens: the map that it came from.
     by_size = {network.size: start}
+    listed = after_selection(graph)
     for node in graph:
         sources = [value for value in reads(node) if value in nearest]
-        if not sources or node.op_type == "Shape":
+        if not sources or node.op_type == "Shape" or node in listed:
             continue
         operands = node.inputs[:1] if node.op_type in (*SPATIAL_OPS, "Pad", "Slice") else sources
         maps = [grids[value] for value in operands if value in grids]
@@ -89,15 +91,19 @@ def _spatial_axes(
 ) -> tuple[int, int] | None:
     if len(shape) not in (2, 3, 4):
         return None
-    if node.op_type in (*_WINDOWS, "ConvTranspose"):
+    if node.op_type in (*WINDOWS, "ConvTranspose"):
         is_last = node.domain == DOMAIN and attribute(node, "channels_last", 0)
         return None if len(shape) != 4 or not reads_map else (1, 2) if is_last else (2, 3)
     if reads_map and node.op_type == "Transpose":
         order = attribute(node, "perm", list(range(len(shape)))[::-1])
         return order.index(parent.axes[0]), order.index(parent.axes[1])
     candidates = [axes for axes in (parent.axes, (2, 3), (1, 2), (0, 1)) if max(axes) < len(shape)]
-    if reads_map and node.op_type in (*_SCALINGS, "Pad", "Concat", "GridSample"):
+    if reads_map and node.op_type in (*_SCALINGS, "Pad", "Concat"):
         return candidates[0]
+    if node.op_type == "GridSample":
+        # It warps a map, or else it reads a list of points, such as a detector's queries.
+        is_warp = len(shape) == 4 and shape[0] == batch and np.ptp(np.log(shape[2:] / parent.size)) < 0.1
+        return (2, 3) if reads_map and is_warp else None
     # A reshaped or reduced tensor is a map if it has its parent's size, or a whole multiple or part of it.
     may_rescale = node.op_type in ("Reshape", "Resize") and len(shape) == 4 and shape[0] == batch
     for factor in range(1, 9 if may_rescale else 2):
@@ -110,7 +116,7 @@ def _spatial_axes(
 
 def _step(node: ir.Node, parent: Grid, size: np.ndarray, twin: Grid | None) -> np.ndarray:
     """The width of a new cell in old ones. `twin` is an earlier map of the new size."""
-    if node.op_type in _WINDOWS:
+    if node.op_type in WINDOWS:
         return np.array(attribute(node, "strides", [1, 1]))
     if node.op_type == "ConvTranspose":
         return 1 / np.array(attribute(node, "strides", [1, 1]))
@@ -138,7 +144,7 @@ def _first_centre(node: ir.Node, parent: Grid, size: np.ndarray, step: np.ndarra
         with contextlib.suppress(Declined):
             return -read_pad(node, list(parent.axes)).sides[0]
         return -((size - parent.size) // 2)  # Pads that are computed from the size are SAME's.
-    if node.op_type not in _WINDOWS:  # The two maps share their centre.
+    if node.op_type not in WINDOWS:  # The two maps share their centre.
         return (parent.size - 1 - step * (size - 1)) / 2
     kernel = np.array(attribute(node, "kernel_shape") or shapes[node.inputs[1]][2:])  # type: ignore[index]
     reach = (kernel - 1) * attribute(node, "dilations", [1, 1])

@@ -1,7 +1,7 @@
 """A model that takes one image, opened so that its inner values can be read."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,7 @@ import onnxruntime
 import onnxshift
 from onnxshift import opset
 from onnxshift.graph.load import ModelSource, load_model
-from onnxshift.graph.read import subgraphs
+from onnxshift.graph.read import reads
 from onnxshift.graph.save import runnable
 from onnxshift.measure.runtime import open_session, quiet_options, runtime_errors
 from onnxshift.rewrite import optimize_ir
@@ -31,19 +31,7 @@ class Network(ImageInput):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
         super().__init__(self.model, preprocessing, name)
         self._output_names = [value.name for value in self.model.graph.outputs]
-        for value in self.other_inputs:
-            self._fill_pixel_mask(value)
-        self.other_inputs = [value for value in self.other_inputs if value.is_graph_input()]
-        _remove_with_dependents(self.model.graph, self.other_inputs)
-
-    def _fill_pixel_mask(self, value: ir.Value) -> None:
-        """The DETR family takes a mask of the pixels that are no padding. Here that is all of them."""
-        if value.name == "pixel_mask" and value.dtype and value.shape and len(value.shape) == 3:
-            sizes = zip(value.shape, (self.batch, *self.size), strict=True)
-            value.shape = ir.Shape([own if isinstance(own, int) else size for own, size in sizes])
-            value.const_value = ir.tensor(np.ones(value.shape.numpy(), value.dtype.numpy()))
-            self.model.graph.inputs.remove(value)
-            self.model.graph.register_initializer(value)
+        remove_with_dependents(self.model.graph, self.other_inputs)
 
     def describe_outputs(self) -> str:
         """For a message: which outputs can be measured, and what the others lack."""
@@ -67,7 +55,7 @@ class Network(ImageInput):
         return {value: tuple(shape.tolist()) for value, shape in zip(nodes, shapes, strict=True)}
 
 
-def _remove_with_dependents(graph: ir.Graph, inputs: list[ir.Value]) -> None:
+def remove_with_dependents(graph: ir.Graph, inputs: list[ir.Value]) -> None:
     lost, nodes = set(inputs), []
     for node in graph:
         if not lost.isdisjoint(reads(node)):
@@ -76,14 +64,6 @@ def _remove_with_dependents(graph: ir.Graph, inputs: list[ir.Value]) -> None:
     for values in (graph.inputs, graph.outputs):
         values[:] = [value for value in values if value not in lost]
     graph.remove(nodes)
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's inputs, and those of the nodes in its subgraphs."""
-    yield from (value for value in node.inputs if value is not None)
-    for graph in subgraphs(node):
-        for inner in graph:
-            yield from reads(inner)
 
 
 def ancestors(value: ir.Value | None) -> set[ir.Node]:
@@ -125,4 +105,4 @@ class Probe:
         network = self._network
         height, width = network.size
         with runtime_errors(f"{network.name} cannot run on a {height}x{width} image"):
-            return self._session.run(self._names, {network.input.name: network.feed(pixels)})
+            return self._session.run(self._names, network.feeds(pixels))

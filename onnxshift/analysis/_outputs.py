@@ -1,19 +1,15 @@
 """Finds what a model says about an image: class scores, or a map."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxshift.analysis._geometry import Grid, Shapes
-from onnxshift.analysis._network import Network, ancestors
+from onnxshift.analysis._geometry import WINDOWS, Grid, Shapes
+from onnxshift.analysis._meaning import before_activation, count_classes, holds_classes, is_integer
+from onnxshift.analysis._network import Network
 from onnxshift.errors import OnnxShiftError
-from onnxshift.graph.read import producer
-
-_ACTIVATIONS = ("Softmax", "Sigmoid")
-_CHOICES = ("ArgMax", "TopK")
-_COPIES = ("Cast", "DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze")
+from onnxshift.graph.selection import after_selection
 
 
 @dataclass(frozen=True)
@@ -27,12 +23,16 @@ class Map:
 
 @dataclass(frozen=True)
 class Scores:
-    """A classifier's output. `value` comes before its `activation`, so that every export measures alike."""
+    """A classifier's output, or an embedding.
+
+    `value` comes before its `activation`, so that every export measures alike.
+    """
 
     name: str
     value: ir.Value
     activation: str | None
     classes: int
+    is_classifier: bool
 
     def logits(self, results: list[np.ndarray]) -> np.ndarray:
         """`[results, classes]`. One score stands for two classes."""
@@ -58,40 +58,21 @@ def find_output(
     outputs = list(network.model.graph.outputs)
     if name is not None and not (outputs := [value for value in outputs if value.name == name]):
         raise OnnxShiftError(f"{network.name} has no output {name!r}: {network.describe_outputs()}")
-    outputs.sort(key=_is_integer)  # Labels tell less than the scores beside them.
+    outputs.sort(key=is_integer)  # Labels tell less than the scores beside them.
+    listed = after_selection(network.model.graph)
     for value in outputs:
         if value in grids:
             return Map(str(value.name), value, grids[value])
-        source, activation = _before_activation(value)
-        classes = _count_classes(shapes.get(source), network.batch)
-        if classes and not _is_integer(source) and not _lists_detections(source):
-            return Scores(str(value.name), source, activation, classes)
+        source, activation = before_activation(value)
+        classes = count_classes(shapes.get(source), network.batch)
+        if classes and not is_integer(source) and source.producer() not in listed:
+            return Scores(str(value.name), source, activation, classes, holds_classes(value, classes))
     return None
 
 
-def _before_activation(value: ir.Value) -> tuple[ir.Value, str | None]:
-    """Looks back through a softmax or sigmoid, a choice of the top classes, and rounding to 8 bits."""
-    found = value
-    while (node := producer(value, *_ACTIVATIONS, *_CHOICES, *_COPIES)) and node.inputs[0] is not None:
-        value = node.inputs[0]
-        if node.op_type in _ACTIVATIONS:
-            return value, node.op_type
-        if node.op_type in _CHOICES or (node.op_type == "QuantizeLinear" and found is node.outputs[0]):
-            found = value
-    return found, None
-
-
-def _count_classes(shape: tuple[int, ...] | None, batch: int) -> int:
-    """0 unless the shape holds one row of scores for each image."""
-    if shape is None or not (shape[:1] == (batch,) or (batch == 1 and len(shape) <= 1)):
-        return 0
-    classes = math.prod(shape) // batch
-    return classes if classes in (1, *shape) else 0
-
-
-def _is_integer(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and not value.type.dtype.is_floating_point()
-
-
-def _lists_detections(value: ir.Value) -> bool:
-    return any(node.op_type in ("NonMaxSuppression", "NonZero") for node in ancestors(value))
+def last_feature_map(network: Network, grids: dict[ir.Value, Grid]) -> Map | None:
+    """The last convolution's or pool's result that has room for a shift in both directions."""
+    for node in reversed(network.model.graph):
+        if node.op_type in WINDOWS and (grid := grids.get(node.outputs[0])) and grid.size.min() > 1:
+            return Map(str(node.outputs[0].name), node.outputs[0], grid)
+    return None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxshift.analysis._offsets import OffsetReport
-from onnxshift.analysis._shift import ShiftReport
+from onnxshift.analysis._shift import LayerShifts, ShiftReport
 from onnxshift.errors import OnnxShiftError
 
 if TYPE_CHECKING:
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
 
 _MAX_IMAGES = 4
 _MAX_LAYER_LABELS = 40
+_PANEL_LETTERS = 60
+_MEASURES = {
+    "class scores": "probability of that class",
+    "vector": "relative change",
+    "map": "equivariance error",
+    "inner map": "equivariance error",
+}
 _POINT_COLOURS = ("#ff2d2d", "#ffd400", "#00e0ff", "#ff5cf4", "#6dff4a")
 
 
@@ -28,35 +36,41 @@ def plot_shift(*reports: ShiftReport) -> "Figure":
         raise OnnxShiftError("there is no report to plot")
     named = list(zip(_distinct_names([report.model for report in reports]), reports, strict=True))
     count = min(_MAX_IMAGES, *(len(report.images) for report in reports))
-    heights = [0.4 + 2.8 * _two_across(count)[0]]
+    labels = [
+        _wrapped(f"{name}, {report.kind} '{_plain(report.output, 120)}': jitter {report.jitter:.3f}", 130)
+        for name, report in named
+    ]
+    heights = [0.5 + 0.2 * sum(1 + label.count("\n") for label in labels) + 2.8 * _two_across(count)[0]]
     if layered := [(name, report) for name, report in named if report.layers]:
-        labels = min(max(len(report.layers) for report in reports), _MAX_LAYER_LABELS)
-        heights.append((1.2 + 0.13 * labels) * _two_across(len(layered))[0])
+        rows = min(max(len(report.layers) for report in reports), _MAX_LAYER_LABELS)
+        heights.append(0.4 + (1.2 + 0.13 * rows) * _two_across(len(layered))[0])
     figure = Figure(figsize=(11, sum(heights)), dpi=110, layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    _draw_curves(panels[0], named, count)
+    _draw_curves(panels[0], reports, labels, count)
     if layered:
         _draw_layers(panels[1], layered)
     return figure
 
 
-def _draw_curves(panel: Any, named: list[tuple[str, ShiftReport]], count: int) -> None:
-    reports = [report for _, report in named]
+def _draw_curves(panel: Any, reports: Sequence[ShiftReport], labels: list[str], count: int) -> None:
+    measures = " or\n".join(dict.fromkeys(_MEASURES[report.kind] for report in reports))
     for index in range(count):
         axes = panel.add_subplot(*_two_across(count), index + 1)
         images = [report.images[index] for report in reports]
         lines = [axes.plot(each.probability or each.errors, marker=".", linewidth=1.3)[0] for each in images]
-        classes = dict.fromkeys(image.top_class for image in images)
-        suffix = "" if None in classes else f": class {' and '.join(map(str, classes))}"
-        axes.set_title(_plain(Path(images[0].image).name) + suffix, parse_math=False)
-        measures = {
-            "equivariance error" if top is None else "probability of the top class" for top in classes
-        }
-        axes.set_ylabel(" or\n".join(sorted(measures)))
+        classes = [str(image.top_class) for image in images if image.top_class is not None]
+        title = _plain(Path(images[0].image).name)
+        if classes:
+            title += f": class {classes[0]}" if len(set(classes)) == 1 else f": classes {', '.join(classes)}"
+        axes.set_title(_wrapped(title, _PANEL_LETTERS), fontsize=10, parse_math=False)
+        axes.set_ylabel(measures)
         _shift_axis(axes, max(reports, key=lambda report: report.max_shift))
         axes.grid(alpha=0.3)
-    labels = [f"{name} (jitter {report.jitter:.3f})" for name, report in named]
-    for text in panel.legend(lines, labels, loc="outside upper center", ncols=2, frameon=False).get_texts():
+    total = len(reports[0].images)
+    some = f" (the first {count} of {total} images; jitter is over all)" * (count < total)
+    panel.suptitle(f"How the output changes as the image moves{some}")
+    legend = panel.legend(lines, labels, loc="outside lower center", frameon=False, fontsize=9)
+    for text in legend.get_texts():
         text.set_parse_math(False)
 
 
@@ -70,10 +84,11 @@ def _draw_layers(panel: Any, named: list[tuple[str, ShiftReport]]) -> None:
             table, aspect="auto", cmap="magma", vmin=0, vmax=largest, interpolation="nearest"
         )
         ticks = range(0, len(table), math.ceil(len(table) / _MAX_LAYER_LABELS))
-        labels = [_plain(report.layers[tick].name, 32) for tick in ticks]
-        axes.set_yticks(ticks, labels, fontsize=6.5, parse_math=False)
-        axes.set_title(name, parse_math=False)
+        names = [_layer_label(report.layers[tick], 40 if len(named) > 1 else 70) for tick in ticks]
+        axes.set_yticks(ticks, names, fontsize=6.5, parse_math=False)
+        axes.set_title(_wrapped(name, 40 if len(named) > 1 else 90), fontsize=10, parse_math=False)
         _shift_axis(axes, report)
+    panel.suptitle("Each layer's equivariance error, from the input down (dark: the map only moved)")
     panel.colorbar(shades, ax=panel.axes, label="equivariance error")
 
 
@@ -137,7 +152,7 @@ def _plot_attention(report: OffsetReport) -> "Figure":
     labels = [f"query {each.query}" for each in report.queries]
     figure.legend(marks, labels, loc="outside lower center", ncols=5, frameon=False)
     title = f"{_plain(Path(report.model).name)}: attention layer {index}, with the weights as areas"
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(_wrapped(title, 70 if len(sizes) == 1 else 95), parse_math=False)
     return figure
 
 
@@ -157,7 +172,8 @@ def _plot_convolutions(report: OffsetReport) -> "Figure":
     regular.set_title("regular grid")
     deformed.set_title("deformed, with the mask as opacity" if has_mask else "deformed")
     layers = f"layer{'s' * (len(report.stack) > 1)} {', '.join(map(str, sorted(report.stack)))}"
-    figure.suptitle(f"{_plain(Path(report.model).name)}: {layers}", parse_math=False)
+    title = f"{_plain(Path(report.model).name)}: the points that deformable {layers} read for each cross"
+    figure.suptitle(_wrapped(title, 95), parse_math=False)
     return figure
 
 
@@ -168,8 +184,19 @@ def _shift_axis(axes: Any, report: ShiftReport) -> None:
 
 
 def _distinct_names(paths: Sequence[str]) -> list[str]:
+    """Whole names, as long ones often differ only in the middle."""
     names = [Path(path).name for path in paths]
-    return list(map(_plain, names if len(set(names)) == len(set(paths)) else paths))
+    return [_plain(name, 200) for name in (names if len(set(names)) == len(set(paths)) else paths)]
+
+
+def _layer_label(layer: LayerShifts, length: int) -> str:
+    """Exporters name a node by its modules' path and its op. The end of that path tells layers apart."""
+    name = _plain(layer.name.removesuffix(f"/{layer.op_type}"), 200)
+    return name if len(name) <= length else f"…{name[1 - length :]}"
+
+
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(text, width, break_on_hyphens=False)
 
 
 def _plain(name: str, length: int = 44) -> str:

@@ -4,13 +4,13 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from onnxshift.analysis._geometry import SPATIAL_OPS, Grid, trace_grids
 from onnxshift.analysis._network import Network, Probe
-from onnxshift.analysis._outputs import Map, Scores, find_output
+from onnxshift.analysis._outputs import Map, Scores, find_output, last_feature_map
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.load import ModelSource
 from onnxshift.graph.read import label
@@ -27,7 +27,8 @@ class ImageShifts:
     """One image's results. The lists have an entry for each shift, from 0.
 
     A classifier has `classes`, their most frequent one `top_class`, and its `probability`. A dense output has
-    `errors`: how far it is from the unshifted output, moved by as much.
+    `errors`: how far it is from the unshifted output, moved by as much. Any other vector's `errors` are
+    against the unshifted one.
     """
 
     image: str
@@ -51,10 +52,14 @@ class LayerShifts:
 
 @dataclass(frozen=True)
 class ShiftReport:
-    """Means over the images. `consistency` is for a classifier, `equivariance_error` for a dense output."""
+    """Means over the images. `consistency` is for a classifier, `equivariance_error` for a dense output.
+
+    `output` names the tensor that was measured, and `kind` says what it is.
+    """
 
     model: str
     output: str
+    kind: Literal["class scores", "vector", "map", "inner map"]
     normalization: str
     direction: str
     max_shift: int
@@ -90,11 +95,11 @@ def shift(
     nodes = [node for node in network.model.graph if node.op_type in SPATIAL_OPS and node.outputs[0] in grids]
     if (result := find_output(network, grids, shapes, output)) is None:
         cause = f"{network.name} gives neither class scores nor a map of the image"
-        if output is not None or not nodes:
-            raise OnnxShiftError(f"{cause}{f' in {output!r}' * bool(output)}: {network.describe_outputs()}")
-        last = nodes[-1].outputs[0]
-        result = Map(str(last.name), last, grids[last])
-        warnings.warn(f"{cause}, so its last feature map, {last.name!r}, is measured", stacklevel=2)
+        if output is not None:
+            raise OnnxShiftError(f"{cause} in {output!r}: {network.describe_outputs()}")
+        if (result := last_feature_map(network, grids)) is None:
+            raise OnnxShiftError(f"{cause}, and has no feature map either: {network.describe_outputs()}")
+        warnings.warn(f"{cause}, so its last feature map, {result.name!r}, is measured", stacklevel=2)
     nodes = nodes if layers else []
     probe = Probe(network, [result.value, *(node.outputs[0] for node in nodes)])
     layer_grids = [grids[node.outputs[0]] for node in nodes]
@@ -125,15 +130,23 @@ def shift(
             if isinstance(result, Map)
             else _classes(name, series, result)
         )
+    kind: Any
+    if isinstance(result, Map):
+        kind = "map" if result.value.is_graph_output() else "inner map"
+    else:
+        kind = "class scores" if result.is_classifier else "vector"
     is_dense = isinstance(result, Map)
     return ShiftReport(
         model=network.name,
         output=result.name,
+        kind=kind,
         normalization=network.preprocessing.describe(network.dtype),
         direction=direction,
         max_shift=max_shift,
         jitter=float(np.mean([image.jitter for image in found])),
-        consistency=None if is_dense else float(np.mean([image.consistency or 0 for image in found])),
+        consistency=float(np.mean([image.consistency or 0 for image in found]))
+        if kind == "class scores"
+        else None,
         equivariance_error=float(np.mean([image.errors[1:] for image in found])) if is_dense else None,
         images=found,
         layers=[
@@ -146,6 +159,10 @@ def shift(
 
 
 def _classes(image: str, series: Iterator[np.ndarray], output: Scores) -> ImageShifts:
+    if not output.is_classifier:
+        vectors = [result.ravel()[: output.classes] for result in series]
+        jitter = float(np.mean(list(map(relative_error, vectors[1:], vectors[:-1]))))
+        return ImageShifts(image, jitter, errors=[relative_error(each, vectors[0]) for each in vectors])
     logits = output.logits(list(series))
     classes = logits.argmax(1)
     counts = np.bincount(classes)

@@ -77,12 +77,12 @@ def _say_summary(reports: list["ShiftReport"]) -> None:
     normalizations = " and ".join(dict.fromkeys(report.normalization for report in reports))
     images = counted(len(reports[0].images), "image")
     say(f"{images}, {reports[0].direction} shifts, normalization: {normalizations}")
-    is_one_kind = len({report.consistency is None for report in reports}) == 1
+    is_one_kind = len({report.kind for report in reports}) == 1
     baseline = reports[0].jitter if len(reports) > 1 and is_one_kind else None
     rows = (
         [
             report.model,
-            report.output,
+            f"{report.output} ({report.kind})",
             f"0-{report.max_shift}",
             figure(report.consistency, ".1%"),
             figure(report.equivariance_error, ".4f"),
@@ -91,7 +91,7 @@ def _say_summary(reports: list["ShiftReport"]) -> None:
         ]
         for report in reports
     )
-    table(["model", "output", "shifts", "consistency", "equivariance error", "jitter", "ratio"], rows, 2)
+    table(["model", "measured", "shifts", "consistency", "equivariance error", "jitter", "ratio"], rows, 2)
 
 
 def _say_layers(report: "ShiftReport") -> None:

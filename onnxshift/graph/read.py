@@ -55,6 +55,14 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     return (each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH)
 
 
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """The node's inputs, and those of the nodes in its subgraphs."""
+    yield from (value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from reads(inner)
+
+
 def label(node: ir.Node) -> str:
     """What a message calls the node."""
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)

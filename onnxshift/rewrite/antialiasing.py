@@ -8,50 +8,30 @@ every input size, and keeps the branches of a residual aligned.
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from onnxshift import opset
 from onnxshift.errors import Declined, OnnxShiftError
 from onnxshift.graph.build import Builder
 from onnxshift.graph.constants import constant
 from onnxshift.graph.edit import append_node, replace_node, set_attributes, set_input
-from onnxshift.graph.load import ModelSource, load_model
 from onnxshift.graph.read import attribute, dtype_of, is_needed, is_op, label, producer, static_dim
-from onnxshift.graph.save import to_proto
 from onnxshift.graph.window import Window, read_window
 from onnxshift.report import Report
 from onnxshift.rewrite.filters import factor
 from onnxshift.rewrite.journal import Journal
 from onnxshift.rewrite.limits import require_supported
 from onnxshift.rewrite.pointwise import pointwise_tail
-from onnxshift.rewrite.prepare import prepare
 from onnxshift.spec import DOMAIN
 
 _FILTER_SIZES = range(2, 8)
 _CONVOLUTIONS = ("Conv", "ConvBlurPool", "ConvInteger", "DeformConv", "QLinearConv")
 
 
-def antialias(
-    model: ModelSource, filter_size: int = 3, *, stem: bool = False, patch_embeddings: bool = False
-) -> onnx.ModelProto:
-    """Returns the model with a binomial blur before each subsampling. This changes what it computes.
-
-    `stem` includes the first convolution, and `patch_embeddings` those whose kernel is their stride.
-    """
-    return to_proto(
-        antialias_with_report(model, filter_size, stem=stem, patch_embeddings=patch_embeddings)[0]
-    )
-
-
-def antialias_with_report(
-    source: ModelSource, filter_size: int = 3, *, stem: bool = False, patch_embeddings: bool = False
-) -> tuple[ir.Model, Report]:
-    """As `antialias`. Every strided layer is in the report, as fused or as declined."""
+def add_blurs(model: ir.Model, filter_size: int, stem: bool, patch_embeddings: bool) -> Report:
+    """Edits a prepared model in place. Every strided layer is in the report, as fused or as declined."""
     if filter_size not in _FILTER_SIZES:
         raise OnnxShiftError(f"expected a filter size from 2 to 7, got {filter_size}")
-    model, journal = load_model(source), Journal()
-    prepare(model)
+    journal = Journal()
     stems = set() if stem else _stems(model)
     for node in [node for node in model.graph.all_nodes() if _subsamples(node)]:
         try:
@@ -61,10 +41,7 @@ def antialias_with_report(
             _REPLACEMENTS[node.op_type](node, filter_size, journal)
         except Declined as refusal:
             journal.decline(node, str(refusal))
-    if not (report := journal.report(model)).fused:
-        return load_model(source), report
-    opset.embed(model)
-    return model, report
+    return journal.report(model)
 
 
 def _subsamples(node: ir.Node) -> bool:

@@ -25,7 +25,8 @@ class ImageInput:
         self.preprocessing = preprocessing or Preprocessing()
         inputs = fed_inputs(model)
         self.input = image = self._choose_image(inputs)
-        self.other_inputs = [value for value in inputs if value is not image]
+        self._masks = [value for value in inputs if _is_pixel_mask(value)]
+        self.other_inputs = [value for value in inputs if value not in (image, *self._masks)]
 
         assert image.dtype is not None
         self.dtype = image.dtype.numpy()
@@ -68,12 +69,22 @@ class ImageInput:
         batch, channels, height, width = (static_dim(image, axis) for axis in axes)
         return batch or 1, channels or 3, height, width
 
-    def feed(self, pixels: np.ndarray) -> np.ndarray:
-        """The input for `[H, W, 3]` pixels from 0 to 1. A fixed batch is filled with copies."""
+    def feeds(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        """The inputs for `[H, W, 3]` pixels from 0 to 1. A fixed batch is filled with copies."""
         values = self.preprocessing.apply(pixels, self._channels, self.dtype)
         values = values if self._is_channels_last(self.input) else values.transpose(2, 0, 1)
         batch = np.stack([values] * self.batch)
-        return batch[0] if _is_unbatched(self.input) else batch
+        feeds = {str(self.input.name): batch[0] if _is_unbatched(self.input) else batch}
+        for mask in self._masks:
+            assert mask.dtype is not None
+            shape = [static_dim(mask, axis) or size for axis, size in enumerate((self.batch, *self.size))]
+            feeds[str(mask.name)] = np.ones(shape, mask.dtype.numpy())
+        return feeds
+
+
+def _is_pixel_mask(value: ir.Value) -> bool:
+    """The DETR family takes a mask of the pixels that are no padding. Here that is all of them."""
+    return value.name == "pixel_mask" and value.dtype is not None and len(value.shape or ()) == 3
 
 
 def _is_unbatched(image: ir.Value) -> bool:

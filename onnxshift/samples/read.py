@@ -37,12 +37,14 @@ def read_samples(
     preprocessing: Preprocessing | None = None,
     *,
     limit: int | None = None,
+    image_only: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Sample]:
     """Reads and checks all the data at once, so that a fault in it shows before any work is done.
 
     `data` is feed dicts, a reader, or paths; what this function returned passes through. Stacked samples are
-    parted. With a `limit`, that many are kept, evenly spread. `progress` counts images.
+    parted. With a `limit`, that many are kept, evenly spread. `progress` counts images. With
+    `image_only`, an image makes a sample even where the model has other inputs, which it leaves out.
     """
     inputs, store = fed_inputs(model), Store()
     samples: list[Sample] = []
@@ -58,7 +60,11 @@ def read_samples(
     for path in evenly_spread(arrays, limit or len(arrays)):
         samples += (store.add(*run) for run in _from_file(inputs, path, limit))
     if images:
-        samples += (store.add(*run) for run in _from_images(model, images, preprocessing, limit, progress))
+        image = ImageInput(model, preprocessing)
+        if image.other_inputs and not image_only:
+            others = [value.name for value in image.other_inputs]
+            raise OnnxShiftError(f"images cannot fill the inputs {others}: save every input in .npz files")
+        samples += (store.add(*run) for run in _from_images(image, Images(images), limit, progress))
     if not samples:
         is_spent = isinstance(data, Iterator) or hasattr(data, "get_next")
         raise OnnxShiftError("no sample data was given" + ": it is empty, or was already read" * is_spent)
@@ -94,7 +100,8 @@ def _from_item(inputs: Sequence[ir.Value], item: Any, name: str, limit: int | No
 
 def _sort_paths(paths: list[Path]) -> tuple[list[Path], list[Path]]:
     """The array files, and the images with their folders."""
-    arrays, images = [], []
+    arrays: list[Path] = []
+    images: list[Path] = []
     for path in paths:
         if not path.exists():
             raise OnnxShiftError(f"cannot read {path}: there is no such file or folder")
@@ -150,17 +157,9 @@ def _load(path: Path) -> dict[str, np.ndarray]:
 
 
 def _from_images(
-    model: ir.Model,
-    paths: list[Path],
-    preprocessing: Preprocessing | None,
-    limit: int | None,
-    progress: Callable[[int, int], None],
+    image: ImageInput, pictures: Images, limit: int | None, progress: Callable[[int, int], None]
 ) -> _Named:
-    image, pictures = ImageInput(model, preprocessing), Images(paths)
-    if image.other_inputs:
-        others = [value.name for value in image.other_inputs]
-        raise OnnxShiftError(f"images cannot fill the inputs {others}: save every input in .npz files")
     pictures.thin(limit or len(pictures))
     for done, picture in enumerate(pictures.read(max(image.size)), 1):
-        yield str(picture.path), {str(image.input.name): image.feed(picture.cover(*image.size)[0])}
+        yield str(picture.path), image.feeds(picture.cover(*image.size)[0])
         progress(done, len(pictures))
