@@ -78,6 +78,7 @@ def test_lowering_gives_an_ordinary_qdq_file(pair, deform_conv):
         ("synthetic_internimage_dcnv3_scale2", "QuantizedDeformConv"),
         ("gatherdcn_nd_birefnet_k3_bn_relu__legacy_static_fp16keepio", "QuantizedDeformConv"),
         ("aacnn_k4_reflect_s2_fp16__legacy_static", "QuantizedBlurPool"),
+        ("portable_nested_if", "QuantizedBlurPool"),
         ("aacnn_blur_bn_k3__legacy_static", "QuantizedBlurPool"),
         ("tf_maxblur_k5_same_fusedbn__tf2onnx_dyn", "QuantizedMaxBlurPool"),
     ],

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,6 @@ from onnxshift.spec.quantized import MAX_DEPTH
 
 Range = tuple[float, float]
 _LARGEST = 127
-_OFFSET, _MASK = 2, 4
 
 
 def has_integer_form(node: ir.Node) -> bool:
@@ -36,12 +34,11 @@ def has_integer_form(node: ir.Node) -> bool:
     return False
 
 
-def mask_of(node: ir.Node) -> ir.Value | None:
-    return present(input_at(node, _MASK)) if node.op_type == "DeformConv" else None
+def convert(node: ir.Node, samples: Range | None) -> None:
+    """Replaces a node that reads a DequantizeLinear. Unless it is a Conv, it feeds a QuantizeLinear alone.
 
-
-def convert(node: ir.Node, mask: Range | None) -> None:
-    """Replaces a node that reads a DequantizeLinear. Unless it is a Conv, it feeds a QuantizeLinear alone."""
+    `samples` is the range of a DeformConv's samples, where that is not the range of its input.
+    """
     before: Any = node.inputs[0] and node.inputs[0].producer()
     x_rounding, y, dtype = read_rounding(before), node.outputs[0], ir.DataType.FLOAT
     attributes = _attributes(node) | x_rounding.attributes("x")
@@ -49,23 +46,23 @@ def convert(node: ir.Node, mask: Range | None) -> None:
         after: Any = sole_consumer(y)
         y, dtype = after.outputs[0], x_rounding.dtype
         attributes |= read_rounding(after).attributes("y")
-    reads_last = attribute(node, "channels_last", 0)
+    is_last = attribute(node, "channels_last", 0)
 
     def image(value: ir.Value | None) -> ir.Value | None:
-        return value if value is None or reads_last else transposed(node, value, to_last=True)
+        return value if value is None or is_last else transposed(node, value, to_last=True)
 
     operands: list[Any] = [image(before.inputs[0])]
     if node.op_type == "DeformConv":
-        attributes |= _sample_rounding(x_rounding, mask).attributes("sample")
+        attributes |= _sample_rounding(x_rounding, samples).attributes("sample")
         weights = _round_rows(require_constant(node.inputs[1], "W"))
-        operands += [*weights, image(node.inputs[_OFFSET]), present(input_at(node, 3)), image(mask_of(node))]
+        offset, bias, mask = map(present, node.inputs[2:])
+        operands += [*weights, image(offset), bias, image(mask)]
     elif node.op_type == "Conv":
         operands += [*_round_rows(require_constant(node.inputs[1], "W")), input_at(node, 2)]
     else:
         operands += [*_round_blur(node), present(input_at(node, 2))]
     result = add_node(node, _op_type(node), operands, attributes, dtype).outputs[0]
-    writes_last = reads_last != attribute(node, "transpose_output", 0)
-    replace_value(y, result if writes_last else transposed(node, result, to_last=False))
+    replace_value(y, result if is_last else transposed(node, result, to_last=False))
 
 
 def _op_type(node: ir.Node) -> str:
@@ -118,18 +115,10 @@ def _round_blur(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
     return integers, (step * np.where(gains == 0, 1, np.abs(gains))).astype(np.float32)
 
 
-def _sample_rounding(x: Rounding, mask: Range | None) -> Rounding:
-    """Covers the product of any value of the input with any value of the mask."""
-    if mask is None:
+def _sample_rounding(x: Rounding, samples: Range | None) -> Rounding:
+    if samples is None:
         return x
-    ends = np.outer([-x.zero_point, 255 - x.zero_point], mask) * x.scale
-    low, high = min(ends.min(), 0), max(ends.max(), 0)
+    low, high = min(samples[0], 0), max(samples[1], 0)
     if (scale := float(np.float32((high - low) / 255))) < np.finfo(np.float32).tiny:
         return x
     return Rounding(scale, round(-low / scale), x.dtype)
-
-
-def convert_all(model: ir.Model, masks: Mapping[str, Range | None]) -> None:
-    """`masks` has the name of each node to convert, and the range of its mask if it has one."""
-    for node in [node for node in model.graph if node.name in masks]:
-        convert(node, masks[str(node.name)])

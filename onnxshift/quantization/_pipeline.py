@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,14 +11,15 @@ from onnx_ir.passes.common import DeduplicateInitializersPass, RemoveUnusedNodes
 
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.build import Builder
-from onnxshift.graph.constants import constant, require_constant
+from onnxshift.graph.constants import require_constant
 from onnxshift.graph.edit import insert_before_output, replace_value, set_input
 from onnxshift.graph.load import ModelSource, load_model
 from onnxshift.graph.normalize import fix_names
-from onnxshift.graph.read import input_at, is_op, label, producer, sole_consumer
+from onnxshift.graph.read import input_at, is_op, label, producer, sole_consumer, subgraphs
 from onnxshift.graph.save import to_proto
 from onnxshift.quantization import _integers, _standard
 from onnxshift.quantization._prepare import find_nodes, prepare
+from onnxshift.quantization._sample_range import add_probe
 from onnxshift.quantization._selection import Selection, data_inputs, has_weights, select
 from onnxshift.quantization._standard import METHODS, Progress, Ranges
 from onnxshift.report import Report
@@ -30,14 +32,15 @@ from onnxshift.samples import Data, Preprocessing, Sample, read_samples
 class Rounded:
     """A model in the QDQ form, where our layers are still float nodes, beside its float original.
 
-    `layers` has the name and op type of each quantized node, and `masks` those that become our integer nodes.
+    `layers` has the name and op type of each quantized node, and `ours` those that become our integer nodes,
+    with the range of their samples.
     `seams` names the Identity nodes that kept the runtime's quantizer from rounding a tensor for all readers.
     """
 
     model: ir.Model
     original: ir.Model
     layers: dict[str, str]
-    masks: dict[str, _integers.Range | None]
+    ours: dict[str, _integers.Range | None]
     seams: set[str]
     report: Report
     embed: Callable[[ir.Model], ir.Model]
@@ -90,19 +93,18 @@ def round_model(
         )
     _separate_weights(selection)
     seams = _add_seams(graph, selection)
+    ours = {node: add_probe(node) for node in selection.nodes if selection.is_ours(node)}
     fix_names(graph)
 
-    ours = [node for node in selection.nodes if selection.is_ours(node)]
-    masks = {node: _integers.mask_of(node) for node in ours}
-    tensors = {value for node in selection.nodes for value in _rounded_values(node, selection)}
-    tensors |= {mask for mask in masks.values() if mask is not None and constant(mask) is None}
-    proto, ranges = _standard.calibrate(
-        model, {str(each.name) for each in tensors}, samples, method, progress
-    )
-    mask_ranges = {str(node.name): mask and _range_of(mask, ranges) for node, mask in masks.items()}
+    tensors = [value for node in selection.nodes for value in _rounded_values(node, selection)]
+    names = {str(value.name) for value in (*tensors, *filter(None, ours.values()))}
+    proto, ranges = _standard.calibrate(model, names, samples, method, progress)
+    sample_ranges = {
+        str(node.name): probe and _standard.range_of(probe, ranges) for node, probe in ours.items()
+    }
     _share_concat_ranges(selection, ranges)
     others = dict.fromkeys(str(value.name) for node in ours for value in _rounded_values(node, selection))
-    standard = [node for node in selection.nodes if node not in masks]
+    standard = [node for node in selection.nodes if node not in ours]
     rounded = _standard.insert_rounding(proto, ranges, standard, others, reduce_range)
     for name, value in properties.items():
         setattr(rounded, name, value)
@@ -110,7 +112,7 @@ def round_model(
     rounded.metadata_props.update(model.metadata_props)
     rounded.graph.sort()
     layers = {str(node.name): node.op_type for node in selection.nodes}
-    return Rounded(rounded, model, layers, mask_ranges, {str(node.name) for node in seams}, report, embed)
+    return Rounded(rounded, model, layers, sample_ranges, {str(node.name) for node in seams}, report, embed)
 
 
 def finish(rounded: Rounded) -> ir.Model:
@@ -123,7 +125,8 @@ def finish(rounded: Rounded) -> ir.Model:
         else:
             node.outputs[0].replace_all_uses_with(node.inputs[0])
     RemoveUnusedNodesPass()(model)
-    _integers.convert_all(model, rounded.masks)
+    for node in [node for node in model.graph if node.name in rounded.ours]:
+        _integers.convert(node, rounded.ours[str(node.name)])
     for node in [node for node in model.graph if node.name not in rounded.layers]:
         _keep_weights_float(node)
     DeduplicateInitializersPass()(model)
@@ -156,22 +159,26 @@ def _add_seams(graph: ir.Graph, selection: Selection) -> list[ir.Node]:
     """Gives the quantized readers of a float tensor a copy to round, so that its other readers stay exact."""
     integer = {y for node in selection.nodes if node not in selection.gives_float for y in node.outputs}
     copies: dict[ir.Value, ir.Value] = {}
+
+    def copy_of(x: Any, before: ir.Node) -> ir.Value:
+        if x not in copies:
+            copies[x] = Builder(before).op("Identity", x)
+            copies[x].type, copies[x].shape = x.type, x.shape
+        return copies[x]
+
     for node in selection.nodes:
         for index, x in enumerate(data_inputs(node)):
             if x not in integer:
-                if x not in copies:
-                    copies[x] = Builder(node).op("Identity", x)
-                    copies[x].type, copies[x].shape = x.type, x.shape
-                node.replace_input_with(index, copies[x])
-    # The quantizer would rename a tensor that is an output.
+                node.replace_input_with(index, copy_of(x, node))
+    # The quantizer does not look into subgraphs, and would rename a tensor that is an output.
+    for node in list(graph):
+        inner = (each for scope in subgraphs(node) for each in scope.all_nodes())
+        for reader, index, x in [
+            (each, *use) for each in inner for use in enumerate(each.inputs) if use[1] in integer
+        ]:
+            reader.replace_input_with(index, copy_of(x, node))
     outputs = [insert_before_output(y, "Identity") for y in dict.fromkeys(graph.outputs) if y in integer]
     return [node for value in (*copies.values(), *outputs) if (node := value.producer())]
-
-
-def _range_of(value: ir.Value, ranges: Ranges) -> _integers.Range:
-    values = constant(value)
-    low, high = ranges[value.name].range_value if values is None else (values.min(), values.max())
-    return low.item(), high.item()
 
 
 def _share_concat_ranges(selection: Selection, ranges: Ranges) -> None:

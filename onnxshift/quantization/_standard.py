@@ -72,6 +72,11 @@ def calibrate(
     return proto, ranges
 
 
+def range_of(value: ir.Value, ranges: Ranges) -> tuple[float, float]:
+    low, high = ranges[value.name].range_value
+    return low.item(), high.item()
+
+
 def _without_printing() -> contextlib.AbstractContextManager[Any]:
     """The percentile calibrater prints as it goes."""
     return contextlib.redirect_stdout(io.StringIO())
