@@ -19,6 +19,7 @@ from benchmarks.int8 import quantize_for_peers
 from benchmarks.tables import print_header, print_row
 from models import digits
 from onnxshift.measure.error import relative_error
+from onnxshift.measure.runtime import quiet_options
 from onnxshift.samples import Preprocessing
 from onnxshift.samples.images import Images
 
@@ -48,7 +49,7 @@ def _export(network: torch.nn.Module, side: int) -> onnx.ModelProto:
 
 
 def _scores(model: onnx.ModelProto, samples: Sequence[Feeds]) -> np.ndarray:
-    session = onnxshift.InferenceSession(model.SerializeToString())
+    session = onnxshift.InferenceSession(model.SerializeToString(), quiet_options(threads=1))
     return np.concatenate([session.run(None, feeds)[0] for feeds in samples])
 
 

@@ -43,7 +43,7 @@ def draw(photographs: Sequence[np.ndarray], count: int, seed: int) -> tuple[torc
     """Images and their digits. Each photograph is `[3, height, width]`."""
     rng = np.random.default_rng(seed)
     labels = torch.from_numpy(rng.integers(10, size=count))
-    warps = np.eye(2, 3) + rng.uniform(-0.35, 0.35, (count, 2, 3))
+    warps = np.eye(2, 3) + rng.uniform(-0.25, 0.25, (count, 2, 3))
     grid = functional.affine_grid(torch.from_numpy(warps).float(), [count, 1, SIDE, SIDE], False)
     ink = functional.grid_sample(_glyphs()[labels], grid, align_corners=False)
     patches = []
@@ -54,7 +54,7 @@ def draw(photographs: Sequence[np.ndarray], count: int, seed: int) -> tuple[torc
     return torch.lerp(0.6 * torch.from_numpy(np.stack(patches)), colours, ink), labels
 
 
-def train(photographs: Sequence[np.ndarray], steps: int = 800) -> nn.Module:
+def train(photographs: Sequence[np.ndarray], steps: int = 1000) -> nn.Module:
     torch.manual_seed(0)
     network = nn.Sequential(
         *(nn.Conv2d(3, 16, 3, 2, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),

@@ -488,6 +488,14 @@ def test_quantize_reports_on_data_that_did_not_calibrate_it(command, tmp_path):
     assert found["outputs"][0]["error"] == pytest.approx(relative_error(*results))
 
 
+def test_lower_allows_a_quantized_model_its_rounding(command):
+    model = onnxshift.models.deformable_block((1, 4, 6, 6), 4)
+    onnx.save(
+        onnxshift.quantize(model, [np.random.default_rng(0).standard_normal((1, 4, 6, 6))]), "int8.onnx"
+    )
+    assert "rounding to 8 bits" in command("lower", "int8.onnx", "-o", "qdq.onnx", "--no-deform-conv")
+
+
 def test_quantize_writes_nothing_without_good_data(command, tmp_path):
     np.save("nan.npy", np.full((1, 3, 64, 64), np.nan, np.float32))
     assert "--data" in command("quantize", CLASSIFIER, "-o", "int8.onnx", status=1)

@@ -140,6 +140,22 @@ def test_a_kept_deformable_layer_and_blur_stay_ours():
         assert our_ops(result).count(op_type) == 1 and error(model, result) < 0.08
 
 
+def test_a_merged_offset_and_mask_convolution_answers_to_either_name():
+    model = models.deformable_block((1, 8, 9, 8), 8)
+    for conv in [node for node in model.graph.node if node.op_type == "Conv"]:
+        assert our_ops(quantized(model, keep_float=[conv.name])) == ["QuantizedDeformConv"]
+
+
+def test_the_samples_get_a_range_of_their_own():
+    """The mask is large only where the input is small, so the product of their ranges is far too wide."""
+    x, mask = noise(2, 4, 9, 8).astype(np.float32), np.full((2, 1, 9, 8), 0.1, np.float32)
+    x[..., 0], mask[..., 0] = 0, 5
+    inputs = ", float[2,2,9,8] o, float[2,1,9,8] m"
+    model = build("y = DeformConv(x, w, o, , m)", inputs=inputs, w=weights(4, 4, 1, 1))
+    feeds = {"x": x, "o": np.zeros((2, 2, 9, 8), np.float32), "m": mask}
+    assert error(model, quantized(model, [feeds]), feeds) < 0.025
+
+
 def test_other_readers_of_a_tensor_and_what_follows_the_last_layer_stay_exact():
     body = """
         s = Mul(x, x) y = Add(s, s)

@@ -51,9 +51,10 @@ def test_a_session_is_within_one_step_of_stock(blur, form, tmp_path):
     session = onnxshift.InferenceSession(model.SerializeToString())
     (fusion,) = session.report.fused
     assert fusion.op_type.startswith("Quantized") and "Pad" not in op_counts(loaded(model)[0])
-    steps = (session.run(None, feeds)[0] - run(model, feeds, onnxruntime.InferenceSession)[0]) / last_step(
-        model
-    )
+    (expected,) = run(model, feeds, onnxruntime.InferenceSession)
+    steps = (session.run(None, feeds)[0] - expected) / last_step(model)
+    without_library = run(onnxshift.optimize(model), feeds, onnxruntime.InferenceSession)[0]
+    assert np.abs(without_library - expected).max() < 1.01 * last_step(model)
     assert np.abs(steps).max() < 1.01 and np.abs(steps).mean() < 0.01
 
 
@@ -66,6 +67,7 @@ def test_nothing_stands_between_the_integer_layers_of_a_saved_file(form, tmp_pat
     assert (ops["QuantizedMaxBlurPool"], ops["QuantizedBlurPool"], ops["Pad"]) == (1, 3, 0)
     assert (ops["QuantizeLinear"], ops["DequantizeLinear"]) == (1, 1) and ops["Transpose"] <= 2
     assert onnxshift.optimize(optimized) == optimized
+    assert all("QLinearConv" in [node.op_type for node in body.node] for body in optimized.functions)
     (feeds,) = samples(model, 1, seed=1)
     (expected,) = run(model, feeds, onnxruntime.InferenceSession)
     for kind in (onnxshift.InferenceSession, onnxruntime.InferenceSession):

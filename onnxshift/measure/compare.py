@@ -16,6 +16,7 @@ from onnxshift.measure.runtime import RuntimeFailure, runtime_errors
 
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 1e-2
+_INTEGER_TOLERANCE = 0.05
 # An element may differ by this many times what an input that is off by a tenth of the tolerance does to it.
 _NOISE_FACTOR = 10
 _NUDGES = 4
@@ -85,6 +86,9 @@ def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feed
             if difference and _has_few_flips(got, wanted, tolerance * _NOISE_FACTOR):
                 doubts[name] = f"{name!r} holds whole numbers, and a few differ, as rounding can make them"
                 continue
+            if difference and error <= _INTEGER_TOLERANCE and _rounds_to_integers(model):
+                doubts[name] = f"{name!r} differs a little, as rounding to 8 bits in another way can make it"
+                continue
             if difference:
                 # After a top-k or a quantizer, rounding moves some elements far, and each time other ones.
                 noise = max(relative_error(nudged(turn)[index], wanted) for turn in range(2 * _NUDGES))
@@ -140,6 +144,11 @@ def _has_few_flips(got: Any, wanted: Any, share: float) -> bool:
 
 def _is_float(output: Any) -> bool:
     return isinstance(output, np.ndarray) and output.dtype.kind == "f"
+
+
+def _rounds_to_integers(model: ir.Model) -> bool:
+    """One step in one layer changes how every later layer rounds."""
+    return any(node.op_type.startswith(("Quantize", "QLinear")) for node in model.graph.all_nodes())
 
 
 def _uses_half(model: ir.Model) -> bool:

@@ -28,7 +28,7 @@ _LARGEST = 127
 def has_integer_form(node: ir.Node) -> bool:
     """Takes a Conv, or a blur or a DeformConv of ours."""
     with contextlib.suppress(Declined), declining():
-        spec = SPECS[_op_type(node)].create(_attributes(node), 2)
+        spec: Any = SPECS[_op_type(node)].create(_attributes(node), 2)
         weights = None if "Blur" in node.op_type else require_constant(node.inputs[1], "W")
         return spec.rank == 2 and (weights is None or (weights.ndim == 4 and weights[0].size <= MAX_DEPTH))
     return False

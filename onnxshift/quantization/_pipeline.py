@@ -2,29 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateInitializersPass, RemoveUnusedNodesPass
 
 from onnxshift.errors import OnnxShiftError
-from onnxshift.graph.build import Builder
-from onnxshift.graph.constants import require_constant
-from onnxshift.graph.edit import insert_before_output, replace_value, set_input
 from onnxshift.graph.load import ModelSource, load_model
 from onnxshift.graph.normalize import fix_names
-from onnxshift.graph.read import input_at, is_op, label, producer, sole_consumer, subgraphs
+from onnxshift.graph.read import is_op, sole_consumer
 from onnxshift.graph.save import to_proto
-from onnxshift.quantization import _integers, _standard
+from onnxshift.quantization import _integers, _shielding, _standard
 from onnxshift.quantization._prepare import find_nodes, prepare
 from onnxshift.quantization._sample_range import add_probe
-from onnxshift.quantization._selection import Selection, data_inputs, has_weights, select
+from onnxshift.quantization._selection import Selection, data_inputs, select
 from onnxshift.quantization._standard import METHODS, Progress, Ranges
 from onnxshift.report import Report
 from onnxshift.rewrite.lowering.tailoring import embedder
-from onnxshift.rewrite.quantized.rounding import DEQUANTIZE
 from onnxshift.samples import Data, Preprocessing, Sample, read_samples
 
 
@@ -33,8 +27,7 @@ class Rounded:
     """A model in the QDQ form, where our layers are still float nodes, beside its float original.
 
     `layers` has the name and op type of each quantized node, and `ours` those that become our integer nodes,
-    with the range of their samples.
-    `seams` names the Identity nodes that kept the runtime's quantizer from rounding a tensor for all readers.
+    with the range of their samples. `seams` names the Identity nodes to remove, and `embed` adds the bodies.
     """
 
     model: ir.Model
@@ -81,7 +74,7 @@ def round_model(
     if method not in METHODS:
         raise OnnxShiftError(f"expected a method among {', '.join(METHODS)}, got {method!r}")
     properties = {name: getattr(model, name) for name in ("producer_name", "producer_version")}
-    embed = embedder(model)
+    embed = embedder(model, exact=("QuantizedBlurPool", "QuantizedMaxBlurPool"))
     report, graph = prepare(model), model.graph
     kept = find_nodes(graph, [keep_float] if isinstance(keep_float, str) else keep_float)
     selection = select(graph, kept)
@@ -91,8 +84,8 @@ def round_model(
             f"no layer {left}: that takes a convolution, a matrix product or a 2-D blur, in float32 or "
             "float16, with constant weights, outside any If or Loop"
         )
-    _separate_weights(selection)
-    seams = _add_seams(graph, selection)
+    _shielding.separate_weights(selection)
+    seams = _shielding.add_seams(graph, selection)
     ours = {node: add_probe(node) for node in selection.nodes if selection.is_ours(node)}
     fix_names(graph)
 
@@ -100,7 +93,7 @@ def round_model(
     names = {str(value.name) for value in (*tensors, *filter(None, ours.values()))}
     proto, ranges = _standard.calibrate(model, names, samples, method, progress)
     sample_ranges = {
-        str(node.name): probe and _standard.range_of(probe, ranges) for node, probe in ours.items()
+        str(node.name): _standard.range_of(probe, ranges) if probe else None for node, probe in ours.items()
     }
     _share_concat_ranges(selection, ranges)
     others = dict.fromkeys(str(value.name) for node in ours for value in _rounded_values(node, selection))
@@ -119,16 +112,12 @@ def finish(rounded: Rounded) -> ir.Model:
     """Turns `rounded.model` into the file that is saved."""
     model = rounded.model
     for node in [node for node in model.graph if node.name in rounded.seams]:
-        assert node.inputs[0] is not None
-        if node.outputs[0].is_graph_output():
-            replace_value(node.outputs[0], node.inputs[0])
-        else:
-            node.outputs[0].replace_all_uses_with(node.inputs[0])
+        _shielding.remove_seam(node)
     RemoveUnusedNodesPass()(model)
     for node in [node for node in model.graph if node.name in rounded.ours]:
         _integers.convert(node, rounded.ours[str(node.name)])
     for node in [node for node in model.graph if node.name not in rounded.layers]:
-        _keep_weights_float(node)
+        _shielding.keep_weights_float(node)
     DeduplicateInitializersPass()(model)
     return rounded.embed(model)
 
@@ -137,69 +126,13 @@ def _rounded_values(node: ir.Node, selection: Selection) -> list[ir.Value]:
     return [*data_inputs(node), *(() if node in selection.gives_float else node.outputs)]
 
 
-def _separate_weights(selection: Selection) -> None:
-    """The runtime's quantizer takes only initializers, and replaces each for all of its readers."""
-    copies: dict[tuple[object, ...], ir.Value] = {}
-    for node in filter(has_weights, selection.nodes):
-        weights = require_constant(node.inputs[1], "W")
-        if not np.isfinite(weights).all():
-            raise OnnxShiftError(f"the weights of {label(node)!r} are not finite: keep that node in float")
-        if selection.is_ours(node):
-            continue
-        # A bias is rounded to its own layer's scale. Layers that share weights go on sharing them.
-        shared = node.inputs[1], node.op_type, node.attributes.get_int("transB")
-        for index, key in ((1, shared), (2, (node,))):
-            if (old := input_at(node, index)) is not None:
-                if key not in copies:
-                    copies[key] = Builder(node).initializer(require_constant(old, "a weight"))
-                set_input(node, index, copies[key])
-
-
-def _add_seams(graph: ir.Graph, selection: Selection) -> list[ir.Node]:
-    """Gives the quantized readers of a float tensor a copy to round, so that its other readers stay exact."""
-    integer = {y for node in selection.nodes if node not in selection.gives_float for y in node.outputs}
-    copies: dict[ir.Value, ir.Value] = {}
-
-    def copy_of(x: Any, before: ir.Node) -> ir.Value:
-        if x not in copies:
-            copies[x] = Builder(before).op("Identity", x)
-            copies[x].type, copies[x].shape = x.type, x.shape
-        return copies[x]
-
-    for node in selection.nodes:
-        for index, x in enumerate(data_inputs(node)):
-            if x not in integer:
-                node.replace_input_with(index, copy_of(x, node))
-    # The quantizer does not look into subgraphs, and would rename a tensor that is an output.
-    for node in list(graph):
-        inner = (each for scope in subgraphs(node) for each in scope.all_nodes())
-        for reader, index, x in [
-            (each, *use) for each in inner for use in enumerate(each.inputs) if use[1] in integer
-        ]:
-            reader.replace_input_with(index, copy_of(x, node))
-    outputs = [insert_before_output(y, "Identity") for y in dict.fromkeys(graph.outputs) if y in integer]
-    return [node for value in (*copies.values(), *outputs) if (node := value.producer())]
-
-
 def _share_concat_ranges(selection: Selection, ranges: Ranges) -> None:
     """A layer that only a Concat reads rounds to its range at once, so that the Concat only copies."""
     for concat in [node for node in reversed(selection.nodes) if is_op(node, "Concat")]:
         joint = ranges[concat.outputs[0].name]
         for x in data_inputs(concat):
             source = x.producer()
+            takes_any_range = source is not None and source.op_type.endswith(("Conv", "BlurPool", "Concat"))
             is_relu = is_op(source, "Relu") and joint.range_value[0] >= 0  # Its range does its work.
-            if (
-                source
-                and sole_consumer(x) is concat
-                and (is_relu or source.op_type.endswith(("Conv", "BlurPool", "Concat")))
-            ):
+            if sole_consumer(x) is concat and (takes_any_range or is_relu):
                 ranges[x.name] = joint
-
-
-def _keep_weights_float(node: ir.Node) -> None:
-    """As it loads a file, the runtime rounds the float weights of a layer between two rounded tensors.
-
-    A Sum of one tensor hides the first of them, and no optimizer of the runtime removes it.
-    """
-    if is_op(node, "Conv", "ConvTranspose", "Gemm") and producer(node.inputs[0], DEQUANTIZE):
-        set_input(node, 0, Builder(node).op("Sum", node.inputs[0]))

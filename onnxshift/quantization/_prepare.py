@@ -12,16 +12,19 @@ from onnxshift import opset
 from onnxshift.errors import Declined, OnnxShiftError
 from onnxshift.graph.edit import replace_value
 from onnxshift.graph.normalize import fix_names
-from onnxshift.graph.read import is_op, label, sole_consumer, static_dim, static_shape
+from onnxshift.graph.read import attribute, is_op, label, producer, sole_consumer, static_dim, static_shape
 from onnxshift.graph.upgrade import raise_opset
 from onnxshift.quantization._half import widen
+from onnxshift.quantization._selection import steering_nodes
 from onnxshift.report import Report
 from onnxshift.rewrite import optimize_ir
 from onnxshift.rewrite.cpu import fields
 from onnxshift.rewrite.fold import Affine
 from onnxshift.rewrite.lowering.blur_pool import split_convolutions
 from onnxshift.rewrite.quantized.rounding import PER_CHANNEL_OPSET
+from onnxshift.spec import DOMAIN
 
+_PARTS = "onnxshift.parts"  # In a merged Conv's `meta`: the names of those that it replaces.
 _ROUNDS = ("QuantizeLinear", "DynamicQuantize", "QLinear", "Quantized")
 
 
@@ -47,7 +50,7 @@ def prepare(model: ir.Model) -> Report:
     for conv in [node for node in graph if is_op(node, "Conv")]:
         with contextlib.suppress(Declined):
             _fold_into(conv)
-    fields.merge(model)
+    _merge_fields(model)
     opset.complete(model)
     opset.infer_shapes(model)
     for node in graph:
@@ -58,7 +61,7 @@ def prepare(model: ir.Model) -> Report:
 
 def find_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[ir.Node]:
     """Each pattern is a node's name, or else has `*` and `?` as a shell does."""
-    nodes = {str(node.name): node for node in graph}
+    nodes = {name: node for node in graph for name in (str(node.name), *node.meta.get(_PARTS, ()))}
     found = set()
     for pattern in patterns:
         names = [pattern] if pattern in nodes else [n for n in nodes if fnmatch.fnmatchcase(n, pattern)]
@@ -70,6 +73,16 @@ def find_nodes(graph: ir.Graph, patterns: Iterable[str]) -> set[ir.Node]:
             )
         found |= {nodes[name] for name in names}
     return found
+
+
+def _merge_fields(model: ir.Model) -> None:
+    """One Conv then makes a layer's offsets and its mask, and answers to the name of either."""
+    layers = [node for node in model.graph if is_op(node, "DeformConv", domain=DOMAIN)]
+    parts = {node: sorted(label(n) for n in steering_nodes([node]) if is_op(n, "Conv")) for node in layers}
+    fields.merge(model)
+    for node in layers:
+        if attribute(node, "mask_in_offset") and (merged := producer(node.inputs[2], "Conv")):
+            merged.name, merged.meta[_PARTS] = "+".join(parts[node]), parts[node]
 
 
 def _fold_into(conv: ir.Node) -> None:

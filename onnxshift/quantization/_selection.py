@@ -1,7 +1,7 @@
 """Chooses the nodes that work on 8-bit data. Every other one computes in float."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -47,7 +47,7 @@ class Selection:
 
 def select(graph: ir.Graph, kept: Collection[ir.Node]) -> Selection:
     """Takes each layer with constant weights that is not `kept`, and the nodes that link such layers."""
-    steering = _steering_nodes(graph)
+    steering = steering_nodes(graph.all_nodes())
     products = {node for node in graph if node not in kept and _is_product(node, node in steering)}
     gives_float = {node for node in products if node in steering or is_op(node, *MATRIX_PRODUCTS)}
     chosen = set(products)
@@ -129,12 +129,10 @@ def _takes_activations(node: ir.Node) -> bool:
     return bool(inputs) and all(x.dtype == ir.DataType.FLOAT and constant(x) is None for x in inputs)
 
 
-def _steering_nodes(graph: ir.Graph) -> set[ir.Node]:
+def steering_nodes(samplers: Iterable[ir.Node]) -> set[ir.Node]:
     """The nodes that compute offsets, masks and grids, back to the nearest layers with weights."""
     pending = [
-        input_at(node, index)
-        for node in graph.all_nodes()
-        for index in _STEERING.get((node.domain, node.op_type), ())
+        input_at(node, index) for node in samplers for index in _STEERING.get((node.domain, node.op_type), ())
     ]
     found: set[ir.Node] = set()
     while pending:

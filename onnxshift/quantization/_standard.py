@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -24,7 +24,7 @@ from onnxshift.samples import Feeds, Sample
 
 METHODS = {"minmax": MinMaxCalibrater, "percentile": PercentileCalibrater}
 Progress = Callable[[int, int], None]
-Ranges = TensorsData
+Ranges: TypeAlias = TensorsData
 
 
 class _Once:
@@ -85,6 +85,7 @@ def _without_printing() -> contextlib.AbstractContextManager[Any]:
 def _session(path: Path) -> Any:
     options = register(quiet_options())
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # numpy works between runs.
     with runtime_errors("ONNX Runtime cannot open the float model"):
         return open_session(str(path), options)
 

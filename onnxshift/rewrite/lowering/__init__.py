@@ -41,7 +41,7 @@ def lower_ir(
     opset.infer_shapes(model)
     known, needed, left = forms(deform_conv), 0, []
     nodes = opset.our_nodes(model) if nodes is None else nodes
-    for node in quantized.to_qdq(model, nodes, can_wrap, slice_pads):
+    for node in quantized.to_qdq(model, nodes, slice_pads):
         out = Emitter(node, can_wrap, slice_pads)
         if node.op_type in known and (y := known[node.op_type](out)) is not None:
             replace_value(node.outputs[0], y)
@@ -68,6 +68,8 @@ def forms(standard: bool) -> dict[str, Callable[[Emitter], ir.Value | None]]:
         "DeformAttention": deform_attention.deform_attention,
         "ConvBlurPool": blur_pool.conv_blur_pool,
         "Conv3x3": conv3x3.conv3x3,
+        "QuantizedBlurPool": quantized.operator_blur,
+        "QuantizedMaxBlurPool": quantized.operator_blur,
         "BlurUpsample": resample.blur_upsample,
         "AliasFreeActivation": resample.alias_free_activation,
     }

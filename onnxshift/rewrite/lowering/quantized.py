@@ -4,8 +4,9 @@ That form does not round a deformable layer's samples, so its results differ a l
 """
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,25 +26,31 @@ from onnxshift.spec import DOMAIN, SPECS
 from onnxshift.spec.quantized import QuantizedOp
 
 
-def to_qdq(model: ir.Model, nodes: Sequence[ir.Node], can_wrap: bool, slice_pads: bool) -> list[ir.Node]:
+def to_qdq(model: ir.Model, nodes: Sequence[ir.Node], slice_pads: bool) -> list[ir.Node]:
     """Returns `nodes` without the integer ones, but with each float DeformConv that replaces one."""
-    left, needed = list(nodes), 0
+    left = list(nodes)
     for node in [node for node in nodes if issubclass(SPECS[node.op_type], QuantizedOp)]:
         with contextlib.suppress(Declined):  # It keeps its body.
-            out = Emitter(node, can_wrap, slice_pads)
-            made = _Form(node, out).write()
+            made = _Form(Emitter(node, False, slice_pads)).write_qdq(node)
             left[left.index(node) : left.index(node) + 1] = [made] if made.domain == DOMAIN else []
-            needed = max(needed, out.opset, PER_CHANNEL_OPSET)
-    if needed:
-        raise_opset(model, needed)
+    if left != list(nodes):
+        raise_opset(model, PER_CHANNEL_OPSET)
         opset.infer_shapes(model)
     return left
 
 
+def operator_blur(out: Emitter) -> ir.Value | None:
+    """An integer blur as the runtime's own integer nodes. As a function body, it is as fast as they are."""
+    with contextlib.suppress(Declined):
+        return _Form(out).write_operators()
+    return None
+
+
 class _Form:
-    def __init__(self, node: ir.Node, out: Emitter) -> None:
+    def __init__(self, out: Emitter) -> None:
         """Declines before anything is written."""
-        self._node, self._out, self._spec = node, out, out.spec
+        self._spec, self._out = out.spec, copy.copy(out)
+        self._out.spec, self._out.dtype = out.spec.float_op, ir.DataType.FLOAT
         self._inputs = dict(zip(self._spec.input_names(), out.inputs, strict=True))
         _, channels, *self._sizes = out.shape(0, 4)
         self._constants = {
@@ -51,47 +58,69 @@ class _Form:
             for name in ("W", "w_scale", "B", "w_zero_point")
             if (value := self._inputs.get(name)) is not None
         }
-        self._is_blur = "Blur" in node.op_type
+        self._is_blur = "Blur" in out.op_type
         rows = max(map(len, self._constants.values()))
         self._filters = (channels or (rows > 1 and rows)) if self._is_blur else rows
         if not self._filters or self._inputs["X"].dtype is None:
             raise Declined("the type or the channels of X are not known")
         self._constants.setdefault("w_zero_point", np.zeros(1, np.int8))
         self._bias = self._whole_bias() if self._is_blur and "B" in self._constants else None
-        out.spec, out.dtype = self._spec.float_op, ir.DataType.FLOAT
 
-    def write(self) -> ir.Node:
+    def write_qdq(self, node: ir.Node) -> ir.Node:
         """Replaces the node, and returns the one that multiplies."""
-        x = self._rounding("x").dequantize(self._out, self._image("X"))
+        images: Any = (self._inputs.get(name) for name in ("X", "offset", "mask"))
+        x, offset, mask = (image and transposed(node, image, to_last=False) for image in images)
+        out, bias = self._out, self._inputs["B"]
+        x = self._rounding("x").dequantize(out, x)
         if self._is_blur:
-            y = self._blur(x)
-        elif "offset" in self._inputs:
-            attributes = opset.written(dataclasses.replace(self._out.spec, channels_last=0))
-            operands = x, self._weights(), self._image("offset"), self._inputs["B"], self._image("mask")
-            y = self._out.op("DeformConv", *operands, domain=DOMAIN, **attributes)
+            x, geometry = self._before_blur(x, self._rounded)
+            bias = self._bias and out.op(DEQUANTIZE, *self._bias, axis=0)
+            y = out.op("Conv", x, self._weights(), bias, **geometry)
+        elif offset is not None:
+            attributes = opset.written(dataclasses.replace(out.spec, channels_last=0))
+            y = out.op("DeformConv", x, self._weights(), offset, bias, mask, domain=DOMAIN, **attributes)
         else:
             geometry = {name: getattr(self._spec, name) for name in self._spec.GEOMETRY}
-            y = self._out.op("Conv", x, self._weights(), self._inputs["B"], **geometry)
-        made = y.producer()
-        take_over(made, self._node)
-        y = y if made.domain == DOMAIN else self._out.activate(y)
+            y = out.op("Conv", x, self._weights(), bias, **geometry)
+        made: Any = y.producer()
+        take_over(made, node)
+        y = y if made.domain == DOMAIN else out.activate(y)
         y.dtype = ir.DataType.FLOAT
-        self._hand_on(self._rounding("y").quantize(self._out, y) if hasattr(self._spec, "y_scale") else y)
+        _hand_on(node, self._rounding("y").quantize(out, y) if hasattr(self._spec, "y_scale") else y)
         return made
 
-    def _blur(self, x: ir.Value) -> Any:
-        out, rounding = self._out, self._rounding("x")
+    def write_operators(self) -> ir.Value:
+        out, spec, zero_points = self._out, self._out.spec, self._constants["w_zero_point"]
+        pads_itself = spec.border != "zero" or (min(spec.pads) >= 0 and spec.auto_pad == "NOTSET")
+        if spec.activation != "none" or not pads_itself or np.ptp(zero_points):
+            raise Declined("QLinearConv has no such form")
+        x, geometry = self._before_blur(out.to_channels_first(self._inputs["X"]), lambda same: same)
+        weights = out.op("Expand", self._inputs["W"], [self._filters, 1, 1, 1])
+        operands = (
+            x,
+            *self._rounding("x").operands,
+            weights,
+            self._rows("w_scale"),
+            self._rows("w_zero_point"),
+        )
+        bias = self._bias[0] if self._bias else np.zeros(self._filters, np.int32)
+        return out.to_layout(
+            out.op("QLinearConv", *operands, *self._rounding("y").operands, bias, **geometry)
+        )
 
-        def rounded(value: ir.Value) -> ir.Value:
-            return rounding.dequantize(out, rounding.quantize(out, value))
+    def _before_blur(
+        self, x: ir.Value, settle: Callable[[ir.Value], ir.Value]
+    ) -> tuple[ir.Value, dict[str, Any]]:
+        """Writes the max and the border, each followed by `settle`. Returns the Conv's attributes too."""
+        out, spec = self._out, self._out.spec
+        if window := getattr(spec, "max_kernel_shape", None):
+            x = settle(out.op("MaxPool", x, kernel_shape=window, pads=spec.max_pads, strides=[1, 1]))
+        padded, padding = blur_pool.pad(out, x, spec.pooled_sizes(tuple(self._sizes)))
+        geometry = {"kernel_shape": spec.kernel_shape, "strides": spec.strides, "group": self._filters}
+        return x if padded is x else settle(padded), geometry | padding
 
-        if window := getattr(out.spec, "max_kernel_shape", None):
-            x = rounded(out.op("MaxPool", x, kernel_shape=window, pads=out.spec.max_pads, strides=[1, 1]))
-        padded, padding = blur_pool.pad(out, x, out.spec.pooled_sizes(tuple(self._sizes)))
-        geometry = {"kernel_shape": out.spec.kernel_shape, "strides": out.spec.strides, **padding}
-        x = x if padded is x else rounded(padded)
-        bias = None if self._bias is None else out.op(DEQUANTIZE, *self._bias, axis=0)
-        return out.op("Conv", x, self._weights(), bias, group=self._filters, **geometry)
+    def _rounded(self, x: ir.Value) -> ir.Value:
+        return self._rounding("x").dequantize(self._out, self._rounding("x").quantize(self._out, x))
 
     def _weights(self) -> ir.Value:
         return self._out.op(DEQUANTIZE, *map(self._rows, ("W", "w_scale", "w_zero_point")), axis=0)
@@ -112,14 +141,12 @@ class _Form:
         scale, zero_point = (getattr(self._spec, f"{tensor}_{part}") for part in ("scale", "zero_point"))
         return Rounding(scale, zero_point, self._inputs["X"].dtype)
 
-    def _image(self, name: str) -> Any:
-        return self._inputs[name] and transposed(self._node, self._inputs[name], to_last=False)
 
-    def _hand_on(self, y: ir.Value) -> None:
-        """A Transpose after the node goes, as the one before it has."""
-        last = transposed(self._node, y, to_last=True)
-        replace_value(self._node.outputs[0], last)
-        for reader in [reader for reader in last.consumers() if is_transpose(reader, 2, to_last=False)]:
-            if not y.is_graph_output():
-                replace_value(reader.outputs[0], y)
-        prune(last)
+def _hand_on(node: ir.Node, y: ir.Value) -> None:
+    """`y` is the node's result, channels first. A Transpose after the node goes, as the one before it has."""
+    last = transposed(node, y, to_last=True)
+    replace_value(node.outputs[0], last)
+    for reader in [reader for reader in last.consumers() if is_transpose(reader, 2, to_last=False)]:
+        if not y.is_graph_output():
+            replace_value(reader.outputs[0], y)
+    prune(last)

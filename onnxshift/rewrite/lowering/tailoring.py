@@ -5,7 +5,7 @@ nodes that `lower` would write. One body must still serve every node of an op, s
 their forms is handed over in `body_*` attributes, which the kernels ignore.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -168,15 +168,16 @@ class _Writer:
         return node.outputs[0]
 
 
-def embedder(source: ir.Model) -> Callable[[ir.Model], ir.Model]:
+def embedder(source: ir.Model, exact: Collection[str] = ()) -> Callable[[ir.Model], ir.Model]:
     """Reads a model before it is rewritten, and returns what gives the result its bodies, in place.
 
     A node that is fused from standard ops promises what those did, and so does a tailored body. One that the
-    source has already promises all of the specification, such as a reflection wider than the image.
+    source has already promises all of the specification, such as a reflection wider than the image. The ops
+    in `exact` do too.
     """
     has_deform_conv = opset.uses_standard_deform_conv(source)
     tailored = {each.name for each in source.functions.values() if each.doc_string == _MARK}
-    general = {node.op_type for node in opset.our_nodes(source)} - tailored
+    general = {node.op_type for node in opset.our_nodes(source)} - tailored | set(exact)
     if "BlurPool" in general:  # It may take in the Conv or the upsampling before it.
         general |= {"ConvBlurPool", "AliasFreeActivation"}
     if "BlurUpsample" in general:

@@ -95,7 +95,8 @@ def _rewrite(conv: ir.Node, journal: Journal) -> None:
         raise Declined("its input and its output have different integer types")
     channels = len(weights.integers)
     bias = layer.bias.astype(np.float32) if layer.bias is not None and layer.bias.any() else None
-    operands = [_shared(weights.integers), _shared(weights.scale), bias, None]
+    # A scale for each channel tells their number where no shape does.
+    operands = [_shared(weights.integers), weights.scale, bias, None]
     if weights.zero_point.any():
         operands[3] = _shared(weights.zero_point)
     with declining():
@@ -115,7 +116,7 @@ def _rewrite(conv: ir.Node, journal: Journal) -> None:
 def _blur_filters(conv: ir.Node) -> Filters | None:
     """The quantized filters of a depthwise layer that has about a blur's filter, or its border."""
     node, at = (conv, 3) if conv.op_type == "QLinearConv" else (producer(input_at(conv, 1), DEQUANTIZE), 0)
-    shape = static_shape(node and input_at(node, at)) or ()
+    shape = (node and static_shape(input_at(node, at))) or ()
     if node is None or shape[:2] != (attribute(conv, "group", 1), 1) or set(shape[2:]) <= {1}:
         return None
     with contextlib.suppress(Declined):

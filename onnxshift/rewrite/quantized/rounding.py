@@ -28,6 +28,11 @@ class Rounding:
         """What our integer ops call these."""
         return {f"{tensor}_scale": self.scale, f"{tensor}_zero_point": self.zero_point}
 
+    @property
+    def operands(self) -> tuple[np.ndarray, np.ndarray]:
+        """What the standard ops take."""
+        return np.array(self.scale, np.float32), np.array(self.zero_point, self.dtype.numpy())
+
     def quantize(self, build: Builder, x: ir.Value) -> ir.Value:
         return self._write(build, QUANTIZE, x, self.dtype)
 
@@ -35,9 +40,7 @@ class Rounding:
         return self._write(build, DEQUANTIZE, x, ir.DataType.FLOAT)
 
     def _write(self, build: Builder, op_type: str, x: ir.Value, dtype: ir.DataType) -> ir.Value:
-        y = build.op(
-            op_type, x, np.array(self.scale, np.float32), np.array(self.zero_point, self.dtype.numpy())
-        )
+        y = build.op(op_type, x, *self.operands)
         y.dtype, y.shape = dtype, x.shape and x.shape.copy()
         return y
 
