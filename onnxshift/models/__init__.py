@@ -21,12 +21,14 @@ from onnxshift.models._layers import (
     per_channel_block,
     tensorflow_block,
 )
-from onnxshift.models._net import Feature, Net, example_inputs
+from onnxshift.models._net import EXAMPLE_ROUNDING, Feature, Net, example_inputs
 from onnxshift.models._networks import birefnet_pyramid, centernet_neck, mobilenet_v2, resnet
+from onnxshift.models._quantized import quantized_blur_pool, quantized_conv_to_float, quantized_deform_conv
 from onnxshift.models._resample import alias_free_activation, blur_upsample
 from onnxshift.models._roi import deform_ps_roi_pool, deform_roi_pool
 
 __all__ = [
+    "EXAMPLE_ROUNDING",
     "Feature",
     "Net",
     "alias_free_activation",
@@ -46,6 +48,9 @@ __all__ = [
     "max_blur_pool",
     "mobilenet_v2",
     "per_channel_block",
+    "quantized_blur_pool",
+    "quantized_conv_to_float",
+    "quantized_deform_conv",
     "resnet",
     "tensorflow_block",
 ]

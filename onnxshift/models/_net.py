@@ -19,6 +19,7 @@ from onnxshift.rewrite import lower_ir
 from onnxshift.spec import SPECS
 
 _EXAMPLE_SHAPES = "onnxshift.example_shapes"
+EXAMPLE_ROUNDING = {"scale": 1 / 32, "zero_point": 128}  # what a uint8 tensor of a model here stands for
 _EPSILON = 1e-5  # BatchNormalization's default
 _STANDARD_ATTRIBUTES = {"strides", "dilations", "pads", "group", "offset_group"}
 
@@ -59,6 +60,8 @@ def example_inputs(model: onnx.ModelProto, seed: int = 0, sigma: float = 2) -> d
             batch, _, height, width = shapes["input"]
             corners = np.sort(rng.random((len(array), 2, 2)), axis=1) * [width, height]
             array = np.column_stack([rng.integers(max(batch, 1), size=len(array)), corners.reshape(-1, 4)])
+        if value.type.tensor_type.elem_type == onnx.TensorProto.UINT8:
+            array = np.rint(array / EXAMPLE_ROUNDING["scale"] + EXAMPLE_ROUNDING["zero_point"]).clip(0, 255)
         inputs[value.name] = array.astype(
             onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         )
@@ -89,8 +92,10 @@ class Net:
         self._shapes[name] = x.shape
         return x
 
-    def finish(self, y: Feature) -> onnx.ModelProto:
+    def finish(self, y: Feature, dtype: ir.DataType | None = None) -> onnx.ModelProto:
+        """`dtype` is the output's, where that is not the network's."""
         self.graph.outputs.append(self._declare(y, "output"))
+        y.value.dtype = dtype or y.value.dtype
         notes = {_EXAMPLE_SHAPES: json.dumps(self._shapes)}
         model = ir.Model(self.graph, ir_version=9, producer_name="onnxshift", metadata_props=notes)
         if opset.has_our_nodes(model):

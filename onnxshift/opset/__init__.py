@@ -7,7 +7,13 @@ function. `attach` finishes a model from either. onnxscript is imported only whe
 import importlib
 from typing import Any
 
-from onnxshift.opset._authoring import alias_free_attributes, attach, blur_attributes, make_node
+from onnxshift.opset._authoring import (
+    alias_free_attributes,
+    attach,
+    blur_attributes,
+    make_node,
+    quantize_weights,
+)
 from onnxshift.opset._embed import embed, inline_body, nested_nodes, uses_standard_deform_conv
 from onnxshift.opset._nodes import (
     BODY_OPSET,
@@ -41,6 +47,7 @@ __all__ = [
     "normalize",
     "our_nodes",
     "present",
+    "quantize_weights",
     "read_spec",
     "uses_standard_deform_conv",
     "written",

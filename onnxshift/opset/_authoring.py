@@ -81,3 +81,13 @@ def alias_free_attributes(size: int = 12, ratio: int = 2) -> dict[str, Any]:
             "up_crops": [pad * ratio + (size - ratio + odd) // 2 for odd in (0, 1)],
         }
     )
+
+
+def quantize_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`W` and `w_scale` of the integer ops: symmetric int8 weights, and the scale of each filter."""
+    if weights.ndim < 2 or not weights.size or not np.isfinite(weights).all():
+        raise OnnxShiftError(f"expected finite filters along the first axis, got shape {list(weights.shape)}")
+    rows = weights.reshape(len(weights), -1).astype(np.float32)
+    scale = np.abs(rows).max(axis=1) / np.float32(127)
+    scale[scale < np.finfo(np.float32).tiny] = 1
+    return np.rint(rows / scale[:, None]).astype(np.int8).reshape(weights.shape), scale
