@@ -3,7 +3,7 @@ set(ONNXSHIFT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO f
 
 # The tests compile these too, against an emulation of CUDA.
 set(gpu_sources op_table.cc gpu/device.cu gpu/self_check.cc blur_pool/gpu.cu deform_conv/gpu.cu roi_pool/gpu.cu
-    deform_attention/gpu.cu resample/gpu.cu)
+    deform_attention/gpu.cu quantized/gpu.cu resample/gpu.cu)
 list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 if(NOT ONNXSHIFT_CUDA)
@@ -50,6 +50,8 @@ enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 add_library(onnxshift_gpu STATIC ${gpu_sources} $<TARGET_OBJECTS:onnxshift_problems>)
+# It rounds after every step, as the CPU does.
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/quantized/gpu.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 # nvcc would split a definition at its commas.
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 target_compile_definitions(onnxshift_gpu PRIVATE ONNXSHIFT_ARCHITECTURES="${architectures}")

@@ -7,7 +7,7 @@
 #include "conv/gpu.h"
 #include "deform_attention/gpu.h"
 #include "deform_conv/gpu.h"
-#include "quantized/problem.h"
+#include "quantized/gpu.h"
 #include "resample/gpu.h"
 #include "roi_pool/gpu.h"
 #define CPU_ONLY(...) nullptr, nullptr, false
@@ -59,15 +59,15 @@ std::vector<Op> ops() {
        infer<RoiAttributes, true>, CPU_AND_CUDA(RoiKernel, true)},
       {kDomain, "QuantizedDeformConv", bytes,
        {{"X", T}, {"W", I8}, {"w_scale", F}, {"offset", F}, {"B", F, kOptional}, {"mask", F, kOptional}}, T, 0,
-       infer<QuantizedConvAttributes, true>, CPU_ONLY(QuantizedConvKernel, true)},
+       infer<QuantizedConvAttributes, true>, CPU_AND_CUDA(QuantizedConvKernel, true)},
       {kDomain, "QuantizedConvToFloat", bytes, {{"X", T}, {"W", I8}, {"w_scale", F}, {"B", F, kOptional}}, F, 0,
-       infer<QuantizedConvAttributes, false>, CPU_ONLY(QuantizedConvKernel, false)},
+       infer<QuantizedConvAttributes, false>, CPU_AND_CUDA(QuantizedConvKernel, false)},
       {kDomain, "QuantizedBlurPool", bytes,
        {{"X", T}, {"W", I8}, {"w_scale", F}, {"B", F, kOptional}, {"w_zero_point", I8, kOptional}}, T, 0,
-       infer<QuantizedBlurAttributes, false>, CPU_ONLY(QuantizedBlurKernel, false)},
+       infer<QuantizedBlurAttributes, false>, CPU_AND_CUDA(QuantizedBlurKernel, false)},
       {kDomain, "QuantizedMaxBlurPool", bytes,
        {{"X", T}, {"W", I8}, {"w_scale", F}, {"B", F, kOptional}, {"w_zero_point", I8, kOptional}}, T, 0,
-       infer<QuantizedBlurAttributes, true>, CPU_ONLY(QuantizedBlurKernel, true)},
+       infer<QuantizedBlurAttributes, true>, CPU_AND_CUDA(QuantizedBlurKernel, true)},
   };
   // clang-format on
 #ifdef ONNXSHIFT_TARGET_IS_GPU

@@ -49,8 +49,8 @@ struct Anchor {
 };
 
 // A tap's distance from the kernel's centre.
-ONNXSHIFT_SHARED float lead_of(const DeformAxis& axis, const Tap& tap, int a) {
-  return float(tap.shift[a] + tap.lead[a] - axis.dilation * (axis.kernel - 1) / 2);
+ONNXSHIFT_SHARED float lead_of(const DeformAxis& axis, int tap) {
+  return float(tap * axis.dilation - axis.dilation * (axis.kernel - 1) / 2);
 }
 
 // The four weights sum to kPixel.

@@ -78,9 +78,11 @@ ByteSampler::ByteSampler(const QuantizedConvProblem& problem, int64_t width, Scr
   std::fill_n(leads_, 2 * samples, 0.f);
   std::fill_n(first_cells_, samples, 0);
   for (int t = 0; t < geometry.taps; ++t) {
-    const Tap tap = describe_tap(geometry, t);
+    const int tap = describe_tap(geometry, t).in_weights, columns = geometry.axes[2].kernel;
     for (int64_t g = 0, s = t; g < geometry.offset_group; ++g, s += geometry.taps) {
-      for (int a : {1, 2}) leads_[s / L * 2 * L + (a - 1) * L + s % L] = lead_of(geometry.axes[a], tap, a);
+      float* const leads = leads_ + s / L * 2 * L + s % L;
+      leads[0] = lead_of(geometry.axes[1], tap / columns);
+      leads[L] = lead_of(geometry.axes[2], tap % columns);
       first_cells_[s] = int(g * most_images_ * image_step_);
     }
   }
