@@ -53,7 +53,12 @@ def test_both_forms_agree(name, dynamic):
 
 
 def test_every_builder_is_tried():
-    assert {*SMALL, "example_inputs", "gather_form", "Feature", "Net"} == set(models.__all__)
+    quantized = {
+        f"quantized_{name}" for name in ("blur_pool", "conv_to_float", "deform_conv")
+    }  # tried with their ops
+    assert {*SMALL, *quantized, "EXAMPLE_ROUNDING", "example_inputs", "gather_form", "Feature", "Net"} == set(
+        models.__all__
+    )
 
 
 @pytest.mark.parametrize("border", ["reflect", "edge", "wrap"])

@@ -41,6 +41,18 @@ _BUILDERS = {
     "DeformPSRoIPool": lambda n, size, **options: models.deform_ps_roi_pool(
         (n, 99, size, 33), n * size, 3, **options
     ),
+    "QuantizedDeformConv": lambda n, size, **options: models.quantized_deform_conv(
+        (n, size, size + 5, 37), 40, **options
+    ),
+    "QuantizedConvToFloat": lambda n, size, **options: models.quantized_conv_to_float(
+        (n, size, size + 5, 37), **options
+    ),
+    "QuantizedBlurPool": lambda n, size, **options: models.quantized_blur_pool(
+        (n, size, size + 5, 37), **options
+    ),
+    "QuantizedMaxBlurPool": lambda n, size, **options: models.quantized_blur_pool(
+        (n, size, size + 5, 37), max_kernel_shape=[2, 2], **options
+    ),
 }
 
 
@@ -187,8 +199,11 @@ def test_a_failed_allocation_is_an_error_and_the_session_goes_on():
     in_new_process(_survive_failed_allocations)
 
 
-@every_op
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("op_type", "dtype"),
+    [(name, "float32") for name in SPECS]
+    + [(name, "float16") for name in SPECS if "float16" in SPECS[name].TYPES],
+)
 def test_thread_counts_give_the_same_bits(op_type, dtype):
     model = _BUILDERS[op_type](2, 61, fused=True, dtype=dtype)
     feeds = models.example_inputs(model)

@@ -24,6 +24,7 @@ class Drawer {
     job_.domain = op.domain;
     job_.op = op.name;
     job_.dtype = op.types[between(0, op.types.size() - 1)];
+    quantized_ = !is_floating(job_.dtype);
     job_.inputs.resize(op.inputs.size());
     types_ = op.absent_inputs(job_.dtype);
     constant_ = !one_in(4);
@@ -33,7 +34,8 @@ class Drawer {
 
   std::vector<Job> jobs(int count) {
     const bool spoiled = one_in(6);
-    const Images images = job_.op == "AliasFreeActivation"            ? alias_free()
+    const Images images = quantized_                                  ? quantized()
+                          : job_.op == "AliasFreeActivation"          ? alias_free()
                           : job_.op == "DeformConv"                   ? deform_conv()
                           : job_.op == "DeformAttention"              ? attention()
                           : job_.op.find("Conv") != std::string::npos ? conv()
@@ -107,8 +109,9 @@ class Drawer {
     }
   }
   Array array(const Shape& shape, const Values& values, bool constant = false) {
-    Array result{shape, std::string(values.size() * size_of(job_.dtype), 0), constant};
-    with_stored_type(job_.dtype, [&](auto stored) {
+    const DType dtype = quantized_ ? DType::kFloat32 : job_.dtype;
+    Array result{shape, std::string(values.size() * size_of(dtype), 0), constant, dtype};
+    with_stored_type(dtype, [&](auto stored) {
       for (size_t index = 0; index < values.size(); ++index) {
         if constexpr (std::is_same_v<decltype(stored), Half>) {
           stored = to_half(values[index]);
@@ -195,12 +198,12 @@ class Drawer {
 
   Images blur_pool() {
     const bool grows = job_.op == "BlurUpsample";
-    const int rank = pick({2, 2, 1, grows ? 2 : 3});
-    const bool last = flag("channels_last", one_in(3));
+    const int rank = quantized_ ? 2 : pick({2, 2, 1, grows ? 2 : 3});
+    const bool last = quantized_ || flag("channels_last", one_in(3));
     const int64_t multiple = block("session_block"), channels = round_up(size(1, 20, 150), multiple);
     grows ? upsampling(rank, "") : filter(rank);
     activation();
-    if (job_.op == "MaxBlurPool" && !one_in(3)) {
+    if (job_.op.find("Max") != std::string::npos && !one_in(3)) {
       const Shape window = sizes(rank, 1, 3, 9);
       Shape pads;
       for (int a = 0; a < 2 * rank; ++a) pads.push_back(between(0, window[a % rank] - 1));
@@ -241,10 +244,10 @@ class Drawer {
   }
 
   Images deform_conv() {
-    const int rank = pick({2, 2, 2, 1, 3});
-    const bool last = flag("channels_last", one_in(3));
+    const int rank = quantized_ ? 2 : pick({2, 2, 2, 1, 3});
+    const bool last = quantized_ || flag("channels_last", one_in(3));
     const bool logits = flag("mask_in_offset", one_in(3));
-    flag("transpose_output", one_in(4));
+    if (!quantized_) flag("transpose_output", one_in(4));
     const int64_t x_block = block("session_x_block"), channels = round_up(size(1, 24, 160), x_block);
     const int64_t group = one_in(2) ? 1 : divisor(channels), fields = one_in(2) ? 1 : divisor(channels);
     const int64_t y_block = block("session_y_block"), offset_block = block("session_offset_block");
@@ -284,6 +287,47 @@ class Drawer {
       Values mask = random(shape, 1.25);
       sprinkle(mask, {NAN, 0});
       job.inputs[4] = array(shape, mask);
+    };
+  }
+
+  // A byte from the middle of each float32, which is as good as random.
+  static Array bytes_of(Array floats, DType dtype) {
+    for (size_t index = 0; index < floats.bytes.size() / 4; ++index)
+      floats.bytes[index] = floats.bytes[4 * index + 1];
+    floats.bytes.resize(floats.bytes.size() / 4);
+    floats.dtype = dtype;
+    return floats;
+  }
+
+  // Draws the float op with the same geometry, and turns its inputs into this op's.
+  Images quantized() {
+    const bool blurs = job_.op.find("Blur") != std::string::npos, deforms = job_.op == "QuantizedDeformConv";
+    const Images floats = blurs ? blur_pool() : deform_conv();
+    job_.attributes.erase("taps");
+    if (!blurs && !deforms) {
+      for (const char* name : {"offset_group", "offset_scale", "offset_order", "mask_in_offset"})
+        job_.attributes.erase(name);
+    }
+    for (const std::string tensor : {"x", "y", "sample"}) {
+      if (!deforms && (tensor == "sample" || (tensor == "y" && !blurs))) continue;
+      const int64_t zero_point = pick<int64_t>({between(100, 150), between(0, 255), 0, 255});
+      set((tensor + "_scale").c_str(), pick({0.02f, 0.015625f, 0.03f, 0.011f, one_in(8) ? 1e-5f : 0.05f}));
+      set((tensor + "_zero_point").c_str(), zero_point - (job_.dtype == DType::kInt8 ? 128 : 0));
+    }
+    const Shape kernel = blurs ? std::get<Shape>(job_.attributes["kernel_shape"]) : Shape();
+    return [=](Job& job) {
+      floats(job);
+      const std::vector<Array> in = job.inputs;
+      const auto count = [&] { return one_in(2) ? 1 : in[0].shape.back(); };
+      const Shape filters = blurs ? Shape{count(), 1, kernel[0], kernel[1]} : in[1].shape;
+      const Shape scales = {blurs ? count() : filters[0]}, points = {one_in(2) ? 0 : count()};
+      Values w_scale = random(scales, 0.02 / std::sqrt(filters[1] * filters[2] * filters[3]));
+      if (one_in(4)) sprinkle_wild(w_scale);
+      job.inputs = {bytes_of(in[0], job.dtype),
+                    bytes_of(blurs ? array(filters, random(filters, 1)) : in[1], DType::kInt8),
+                    array(scales, w_scale), in[blurs || deforms ? 2 : 3]};
+      if (blurs) job.inputs.push_back(bytes_of(array(points, random(points, 1)), DType::kInt8));
+      if (deforms) job.inputs.insert(job.inputs.end(), {in[3], in[4]});
     };
   }
 
@@ -416,6 +460,7 @@ class Drawer {
     const Values values = random(shape, 0.25, true);
     input = types_[index].dtype == DType::kInt64 ? integers(shape, Shape(values.size(), 1))
                                                  : array(shape, values);
+    if (size_of(types_[index].dtype) == 1) input = bytes_of(input, types_[index].dtype);
   }
 
   std::string_view bytes_;
@@ -424,7 +469,7 @@ class Drawer {
   Job job_;
   Inputs types_;
   bool session_;  // whether to set the attributes of CPU sessions
-  bool constant_, exact_;
+  bool constant_, exact_, quantized_;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@ from onnxshift.cases import Case
 from onnxshift.spec import SPECS
 
 Command = Sequence[str | Path]
-_ONNX_TYPES = {"float32": 1, "float16": 10, "float64": 11}
+_ONNX_TYPES = {"float32": 1, "float16": 10, "float64": 11, "uint8": 2, "int8": 3}
 
 
 def _words(*words: object) -> bytes:
@@ -51,7 +51,7 @@ def run_cases(command: Command, cases: Sequence[Case]) -> list[np.ndarray | str]
             results.append(rest)
         else:
             *shape, size = map(int, rest.split())
-            results.append(np.frombuffer(stream.read(size), cases[len(results)].x.dtype).reshape(shape))
+            results.append(np.frombuffer(stream.read(size), cases[len(results)].output_type()).reshape(shape))
     if done.returncode:
         report = done.stderr.decode(errors="replace")
         raise RuntimeError(f"exit {done.returncode} in {list(cases[len(results) :][:1])}\n{report}")

@@ -21,7 +21,10 @@ void compare(const Job& job, const Array& result, const Verdict& expected) {
   for (double value : expected.values)
     largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
   const bool single = job.dtype == DType::kFloat32;
-  const double tolerance = largest * (job.dtype == DType::kFloat16 ? 4e-3 : single ? 1e-4 : 1e-11);
+  const double tolerance = !is_floating(job.dtype) ? 0
+                                                   : largest * (job.dtype == DType::kFloat16 ? 4e-3
+                                                                : single                     ? 1e-4
+                                                                                             : 1e-11);
   const std::vector<double> values = values_of(result, job.dtype);
   for (size_t index = 0; index < values.size(); ++index) {
     const double got = values[index], wanted = expected.values[index];

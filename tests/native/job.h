@@ -10,11 +10,12 @@
 
 namespace onnxshift::testing {
 
-// Raw bytes in the job's type. The default is an absent input.
+// Raw bytes. The default is an absent input.
 struct Array {
   Shape shape = {0};
   std::string bytes;
   bool constant = false;
+  std::optional<DType> dtype = std::nullopt;  // where it is not the job's
 };
 
 struct Job {

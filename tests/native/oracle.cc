@@ -192,7 +192,8 @@ int64_t bordered(int64_t i, int64_t size, char rule) {
   return rule == 'r' ? last - std::abs(std::abs(i) % (2 * last) - last) : i;
 }
 
-Image blur(const Node& node, const Image& x) {
+// With `filters`, each channel has a whole filter in place of the taps.
+Image blur(const Node& node, const Image& x, const std::vector<double>* filters = nullptr) {
   const Shape kernel = node.list("kernel_shape", Shape(x.rank, 0), 1, 64);
   const Shape strides = node.list("strides", Shape(x.rank, 2), 1, 4096);
   const std::string rule = node.word("border", {"reflect", "edge", "zero", "wrap"});
@@ -214,14 +215,16 @@ Image blur(const Node& node, const Image& x) {
   }
   Image y = x.blank(x.channels, sizes, volume(window));
   each_point(sizes, [&](const Point& o, int64_t flat) {
-    each_point(window, [&](Point p, int64_t) {
+    each_point(window, [&](Point p, int64_t tap) {
       double weight = 1;
       for (int a = 0, first = 0; a < x.rank; first += kernel[a++]) {
         weight *= taps[first + p[a]];
         p[a] = bordered(p[a] + o[a] * strides[a] - pads[a], x.sizes[a], rule[0]);
       }
-      for (int64_t c = 0; c < x.batch * x.channels; ++c)
+      for (int64_t c = 0; c < x.batch * x.channels; ++c) {
+        if (filters) weight = (*filters)[c % x.channels * volume(window) + tap];
         y.data[y.plane(0, c) + flat] += weight * x.at(0, c, p);
+      }
     });
   });
   return y;
@@ -360,46 +363,67 @@ Verdict conv(const Node& node) {
   return stored(y, y_last, block);
 }
 
-Verdict deform_conv(const Node& node) {
-  const bool last = node.integer("channels_last", 0, 0, 1), logits = node.integer("mask_in_offset", 0, 0, 1);
-  const bool xy = node.word("offset_order", {"yx", "xy"}) == "xy";
-  const int64_t offset_block = node.block("session_offset_block");
-  const Image x = node.image(0, last, node.block("session_x_block")), w = node.image(1, false);
-  const Image offset = node.image(2, last, offset_block);
-  const int rank = x.rank;
-  const Shape strides = node.list("strides", Shape(rank, 1), 1, 4096);
-  const Shape dilations = node.list("dilations", Shape(rank, 1), 1, 4096);
-  const Shape pads = node.list("pads", Shape(2 * rank, 0), 0, 4096);
-  const int64_t group = node.integer("group", 1, 1, x.channels), taps = volume(w.sizes);
-  const int64_t fields = node.integer("offset_group", 1, 1, x.channels);
-  const double scale = node.get("offset_scale", 1.0f);
-  need(w.rank == rank && w.batch > 0 && w.batch % group == 0 && w.channels * group == x.channels);
-  need(x.channels % fields == 0 && std::isfinite(scale));
-  Point sizes{1, 1, 1};
-  for (int a = 0; a < rank; ++a) {
-    need(w.sizes[a] <= 64);
-    sizes[a] =
-        windows(x.sizes[a] + pads[a] + pads[rank + a], dilations[a] * (w.sizes[a] - 1) + 1, strides[a]);
+// The checked attributes of a deformable layer, and its output's sizes.
+struct Deformable {
+  Deformable(const Node& node, const Image& x, const Image& w)
+      : logits(node.integer("mask_in_offset", 0, 0, 1)),
+        xy(node.word("offset_order", {"yx", "xy"}) == "xy"),
+        rank(x.rank),
+        strides(node.list("strides", Shape(rank, 1), 1, 4096)),
+        dilations(node.list("dilations", Shape(rank, 1), 1, 4096)),
+        pads(node.list("pads", Shape(2 * rank, 0), 0, 4096)),
+        group(node.integer("group", 1, 1, x.channels)),
+        fields(node.integer("offset_group", 1, 1, x.channels)),
+        taps(volume(w.sizes)),
+        scale(node.get("offset_scale", 1.0f)) {
+    need(w.rank == rank && w.batch > 0 && w.batch % group == 0 && w.channels * group == x.channels);
+    need(x.channels % fields == 0 && std::isfinite(scale));
+    for (int a = 0; a < rank; ++a) {
+      need(w.sizes[a] <= 64);
+      sizes[a] =
+          windows(x.sizes[a] + pads[a] + pads[rank + a], dilations[a] * (w.sizes[a] - 1) + 1, strides[a]);
+    }
   }
-  const auto fits = [&](const Image& field, int64_t channels) {
-    return field.shape(false) == Image{rank, x.batch, channels, sizes}.shape(false);
-  };
-  need(fits(offset, round_up(fields * taps * (rank + logits), offset_block)));
-  const bool masked = node.has(4);
-  need(!logits || !masked);
-  const Image mask = masked ? node.image(4, last) : Image{};
-  need(!masked || fits(mask, fields * taps));
 
-  Image y = x.blank(w.batch, sizes, taps * (w.channels + 40.0 * x.channels / w.batch));
+  // The input that is `offset`, or else `mask`, which is empty if it is absent.
+  Image field(const Node& node, size_t input, bool is_offset, bool last, int64_t block = 1) const {
+    if (!is_offset && !node.has(input)) return {};
+    const Image given = node.image(input, last, block);
+    const int64_t channels = round_up(fields * taps * (is_offset ? rank + logits : 1), block);
+    need(is_offset || !logits);
+    need(given.shape(false) == Image{rank, node.job.inputs[0].shape[0], channels, sizes}.shape(false));
+    return given;
+  }
+
+  bool logits, xy;
+  int rank;
+  Shape strides, dilations, pads;
+  int64_t group, fields, taps;
+  double scale;
+  Point sizes{1, 1, 1};
+};
+
+Verdict deform_conv(const Node& node) {
+  const bool last = node.integer("channels_last", 0, 0, 1), masked = node.has(4);
+  const Image x = node.image(0, last, node.block("session_x_block")), w = node.image(1, false);
+  const Deformable layer(node, x, w);
+  const Image offset = layer.field(node, 2, true, last, node.block("session_offset_block"));
+  const Image mask = layer.field(node, 4, false, last);
+  const bool logits = layer.logits, xy = layer.xy;
+  const int rank = layer.rank;
+  const int64_t fields = layer.fields, taps = layer.taps;
+
+  Image y = x.blank(w.batch, layer.sizes, taps * (w.channels + 40.0 * x.channels / w.batch));
   const auto sample = [&](int64_t n, int64_t c, const Point& t, const Point& o, int64_t flat) {
     int64_t tap = c / (x.channels / fields);
     for (int i = 0; i < rank; ++i) tap = tap * w.sizes[xy ? rank - 1 - i : i] + t[xy ? rank - 1 - i : i];
     double gain = masked ? mask.data[mask.plane(n, tap) + flat] : 1, p[3] = {}, sum = 0;
     if (logits) gain = 1 / (1 + std::exp(-offset.data[offset.plane(n, fields * taps * rank + tap) + flat]));
     for (int a = 0; a < rank; ++a) {
-      const int64_t centre = dilations[a] * (w.sizes[a] - 1) / 2;
+      const int64_t centre = layer.dilations[a] * (w.sizes[a] - 1) / 2;
       const double move = offset.data[offset.plane(n, tap * rank + (xy ? rank - 1 - a : a)) + flat];
-      p[a] = o[a] * strides[a] - pads[a] + centre + (t[a] * dilations[a] - centre + move) * scale;
+      p[a] = o[a] * layer.strides[a] - layer.pads[a] + centre +
+             (t[a] * layer.dilations[a] - centre + move) * layer.scale;
       if (!(p[a] > -1 && p[a] < x.sizes[a])) return gain * 0;
     }
     each_point({2, rank > 1 ? 2 : 1, rank > 2 ? 2 : 1}, [&](Point corner, int64_t) {
@@ -413,9 +437,122 @@ Verdict deform_conv(const Node& node) {
     });
     return gain * sum;
   };
-  convolve(w, group, node.per_channel(3, w.batch, 0), y, sample);
+  convolve(w, layer.group, node.per_channel(3, w.batch, 0), y, sample);
   node.activate(y);
   return stored(y, last != node.integer("transpose_output", 0, 0, 1), node.block("session_y_block"));
+}
+
+// The ops of docs/integer-ops.md. Each step that it states in float32 is a float here.
+struct Rounding {
+  Rounding(const Node& node, const std::string& tensor)
+      : lowest(node.job.dtype == DType::kInt8 ? -128 : 0),
+        scale(node.get((tensor + "_scale").c_str(), 1.0f)),
+        zero_point(node.integer((tensor + "_zero_point").c_str(), 0, lowest, lowest + 255)) {
+    need(scale > 0 && std::isfinite(scale));
+  }
+  // From steps to the same, within the type. NaN gives the lowest.
+  double saturated(double steps) const {
+    return std::fmin(std::fmax(steps, lowest - zero_point), lowest + 255 - zero_point);
+  }
+
+  int lowest;
+  float scale;
+  int64_t zero_point;
+};
+
+Image centred_image(const Node& node) {
+  Image x = node.image(0, true);
+  need(x.rank == 2 && !std::isunordered(node.get("alpha", 0.0f), node.get("beta", 0.0f)));
+  const Rounding rounding(node, "x");
+  for (double& value : x.data) value -= rounding.zero_point;
+  return x;
+}
+
+Verdict rescaled(const Node& node, Image y, float scale, const std::vector<double>& w_scale,
+                 size_t bias_input) {
+  const bool rounds = node.job.op != "QuantizedConvToFloat";
+  const Rounding out(node, rounds ? "y" : "none");
+  const std::vector<double> bias = node.per_channel(bias_input, y.channels, 0);
+  const std::string kind = node.word("activation", {"none", "relu", "leaky_relu", "clip"});
+  const float alpha = node.get("alpha", 0.0f), beta = node.get("beta", 0.0f);
+  for (size_t i = 0; i < y.data.size(); ++i) {
+    const int64_t c = i / volume(y.sizes) % y.channels;
+    const float factor = scale * float(w_scale[c % w_scale.size()]) / out.scale;
+    float steps = float(y.data[i]) * factor + float(bias[c]) / out.scale;
+    if (kind == "leaky_relu" && steps < 0) steps *= alpha;
+    if (!rounds && std::isnan(steps)) {
+      y.data[i] = steps;
+      continue;
+    }
+    if (kind == "relu") steps = std::fmax(steps, 0.0f);
+    if (kind == "clip") steps = std::fmin(std::fmax(steps, alpha / out.scale), beta / out.scale);
+    y.data[i] = rounds ? out.saturated(std::rint(steps)) + out.zero_point : steps;
+  }
+  return stored(y, true, 1);
+}
+
+Verdict quantized_blur(const Node& node) {
+  const Image x = centred_image(node);
+  const Shape kernel = node.list("kernel_shape", Shape(2, 0), 1, 64);
+  const auto shared_or_own = [&](size_t input, Shape shape) {
+    const Shape& given = node.job.inputs[input].shape;
+    shape.insert(shape.begin(), !given.empty() && given[0] == 1 ? 1 : x.channels);
+    return node.values(input, shape);
+  };
+  const auto w = shared_or_own(1, {1, kernel[0], kernel[1]}), w_scale = shared_or_own(2, {});
+  const auto zero_points = node.has(4) ? shared_or_own(4, {}) : std::vector{0.0};
+  const size_t taps = kernel[0] * kernel[1];
+  std::vector<double> filters(x.channels * taps);
+  for (size_t i = 0; i < filters.size(); ++i)
+    filters[i] = w[i % w.size()] - zero_points[i / taps % zero_points.size()];
+  const Image y = blur(node, node.job.op == "QuantizedMaxBlurPool" ? dense_max(node, x) : x, &filters);
+  return rescaled(node, y, Rounding(node, "x").scale, w_scale, 3);
+}
+
+float stated_sigmoid(float logit) {
+  const float x = std::clamp(logit, -16.0f, 16.0f);
+  const float r = ((x - 24) * (x - 24) + 192) / ((x + 24) * (x + 24) + 192), r2 = r * r, r4 = r2 * r2;
+  return 1 / (1 + r4 * r4);
+}
+
+Verdict quantized_conv(const Node& node) {
+  const bool deforms = node.job.op == "QuantizedDeformConv";
+  const Image x = centred_image(node), w = node.image(1, false);
+  const Deformable layer(node, x, w);
+  need(w.channels * layer.taps <= 65536);
+  const Rounding samples(node, deforms ? "sample" : "x");
+  const float unit_gain = Rounding(node, "x").scale / samples.scale * 256;
+  const Image offset = deforms ? layer.field(node, 3, true, true) : Image{};
+  const Image mask = deforms ? layer.field(node, 5, false, true) : Image{};
+  const std::vector<double> w_scale = node.values(2, {w.batch});
+
+  Image y = x.blank(w.batch, layer.sizes, layer.taps * (w.channels + 40.0 * x.channels / w.batch));
+  const auto sample = [&](int64_t n, int64_t c, const Point& t, const Point& o, int64_t flat) {
+    const int64_t tap = c / (x.channels / layer.fields) * layer.taps +
+                        (layer.xy ? t[1] * w.sizes[0] + t[0] : t[0] * w.sizes[1] + t[1]);
+    Point cell{}, part{};
+    for (int a = 0; a < 2; ++a) {
+      const int64_t centre = layer.dilations[a] * (w.sizes[a] - 1) / 2;
+      const float move = deforms ? offset.data[offset.plane(n, 2 * tap + (layer.xy ? 1 - a : a)) + flat] : 0;
+      const float moved = (move + float(t[a] * layer.dilations[a] - centre)) * (float(layer.scale) * 128);
+      const double p = 128.0 * (o[a] * layer.strides[a] - layer.pads[a] + centre) + std::rint(moved);
+      if (!(p > -128 && p < 128 * x.sizes[a])) return 0.0;
+      cell[a] = std::floor(p / 128), part[a] = p - 128 * cell[a];
+    }
+    if (!deforms) return x.at(n, c, cell);
+    const auto corner = [&](int i, int j) { return x.at(n, c, {cell[0] + i, cell[1] + j, 0}); };
+    const int64_t both = (part[0] * part[1] + 64) / 128;
+    const double blend = (128 - part[0] - part[1] + both) * corner(0, 0) + (part[1] - both) * corner(0, 1) +
+                         (part[0] - both) * corner(1, 0) + both * corner(1, 1);
+    float gain = node.has(5) ? mask.data[mask.plane(n, tap) + flat] : 1;
+    if (layer.logits)
+      gain = stated_sigmoid(offset.data[offset.plane(n, 2 * layer.fields * layer.taps + tap) + flat]);
+    gain *= unit_gain;
+    const double whole_gain = std::isnan(gain) ? 0 : std::rint(std::clamp(gain, -32512.0f, 32512.0f));
+    return samples.saturated(std::floor(blend * whole_gain / 32768 + 0.5));
+  };
+  convolve(w, layer.group, std::vector<double>(w.batch), y, sample);
+  return rescaled(node, y, samples.scale, w_scale, deforms ? 4 : 3);
 }
 
 // This file is compiled without fused multiply-adds, so positions in `Real` round as specified.
@@ -578,6 +715,8 @@ Verdict judge(const Job& job) {
     if (job.op == "BlurPool" || job.op == "MaxBlurPool" || job.op == "BlurUpsample") return blur_pool(node);
     if (job.op == "AliasFreeActivation") return alias_free(node);
     if (job.op == "ConvBlurPool" || job.op == "Conv3x3") return conv(node);
+    if (job.op == "QuantizedBlurPool" || job.op == "QuantizedMaxBlurPool") return quantized_blur(node);
+    if (job.op == "QuantizedDeformConv" || job.op == "QuantizedConvToFloat") return quantized_conv(node);
     if (job.op == "DeformAttention") return attention(node);
     if (job.op == "DeformConv") return deform_conv(node);
     if (job.op == "DeformRoIPool" || job.op == "DeformPSRoIPool") {

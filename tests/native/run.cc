@@ -39,7 +39,7 @@ Array run(const Op& op, Kernel& kernel, const Job& job, const Conditions& condit
     fault("the output's shape is not the inferred one: " + describe(job));
   }
   const int64_t bytes = checked_product(host->output_shape) * size_of(host->dtype);
-  return {host->output_shape, host->download(host->output, bytes)};
+  return {host->output_shape, host->download(host->output, bytes), false, host->dtype};
 }
 
 bool run_out_of_memory(const Op& op, Kernel& kernel, const Job& job, int64_t failing_allocation) {
@@ -72,11 +72,16 @@ void require_same(const Job& job, const Array& first, const Array& second) {
 }
 
 std::vector<double> values_of(const Array& array, DType dtype) {
+  dtype = array.dtype.value_or(dtype);
   std::vector<double> values(array.bytes.size() / size_of(dtype));
-  with_stored_type(dtype, [&](auto stored) {
+  with_any_type(dtype, [&](auto stored) {
     for (size_t index = 0; index < values.size(); ++index) {
       std::memcpy(&stored, array.bytes.data() + index * sizeof stored, sizeof stored);
-      values[index] = widen(stored);
+      if constexpr (std::is_same_v<decltype(stored), Half>) {
+        values[index] = widen(stored);
+      } else {
+        values[index] = double(stored);
+      }
     }
   });
   return values;

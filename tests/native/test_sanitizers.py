@@ -62,6 +62,9 @@ def test_eight_threads_on_one_session(tmp_path):
         <float[8, 8, 3, 3] w = {{{", ".join(["0.01"] * 576)}}},
          float[2, 8, 1, 1] pair = {{{", ".join(["0.1"] * 16)}}},
          float[1, 2, 3] signal = {{1, 2, 3, 4, 5, 6}},
+         int8[2, 8, 1, 1] bytes = {{{", ".join(["3"] * 16)}}},
+         int8[1, 1, 1, 2] taps = {{1, 2}},
+         float[2] steps = {{0.1, 0.2}},
          int64[1, 2] levels = {{1, 2}},
          float[2, 5] boxes = {{0, 0, 0, 9, 3, 1, 1, 0, 5, 4}}> {{
             a = ai.onnxshift.ConvBlurPool<kernel_shape=[3, 3], strides=[1, 1]>(input, w)
@@ -76,6 +79,13 @@ def test_eight_threads_on_one_session(tmp_path):
             places = Transpose<perm=[0, 1, 3, 4, 2]>(stacked)
             shares = ReduceMax<axes=[4], keepdims=0>(places)
             attended = ai.onnxshift.DeformAttention<softmax=1>(d, levels, places, shares)
+            rounded = Cast<to=2>(b)
+            last = Transpose<perm=[0, 2, 3, 1]>(rounded)
+            field = ai.onnxshift.QuantizedConvToFloat(last, bytes, steps)
+            sampled = ai.onnxshift.QuantizedDeformConv(last, bytes, steps, field)
+            blurred = ai.onnxshift.QuantizedBlurPool<kernel_shape=[1, 2]>(sampled, taps, steps)
+            pooled = ai.onnxshift.QuantizedMaxBlurPool<kernel_shape=[1, 2], max_pads=[0, 0, 1, 1]>(
+                blurred, taps, steps)
             gain = ReduceMean(attended)
             e = Mul(d, gain)
             moves = ai.onnxshift.DeformRoIPool<pooled_shape=[2, 2]>(e, boxes)

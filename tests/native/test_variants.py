@@ -12,6 +12,7 @@ from tests.forms import assert_right, case_of, kernel, one_variant_of_each
 from tests.native.build import ROOT, build, need, run
 from tests.native.driver import run_cases, wrong_cases
 
+_PRODUCTS = ("QuantizedDeformConv", "QuantizedConvToFloat")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
 
@@ -19,6 +20,9 @@ def check_in_sessions(isa, every):
     """Runs in a process of its own, since the library chooses once."""
     assert build_info()["isa"] == isa
     for case in table() if every == 1 else one_variant_of_each(table())[::every]:
+        assert_right(case, kernel(case))
+    os.environ["ONNXSHIFT_DOT_PRODUCT"] = "0"
+    for case in table(*_PRODUCTS)[::every]:
         assert_right(case, kernel(case))
 
 
@@ -84,3 +88,5 @@ def test_neon():
     # From -O2 on, GCC fuses multiplies and additions as it does in a release.
     folder = build("neon", "driver", "aarch64-linux-gnu-g++", "-O2", **settings)
     assert wrong_cases(["qemu-aarch64", folder / "driver", "neon"], table()) == {}
+    without_dot_product = ["qemu-aarch64", "-cpu", "cortex-a53", folder / "driver", "neon"]
+    assert wrong_cases(without_dot_product, table(*_PRODUCTS)) == {}

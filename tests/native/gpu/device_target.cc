@@ -86,7 +86,8 @@ class DeviceHost final : public Host {
 
  private:
   void* place(size_t bytes, bool tensor) {
-    const size_t shift = tensor && conditions_.reversed ? size_of(dtype) : 0;
+    const size_t element = is_floating(dtype) ? size_of(dtype) : sizeof(float);  // 8-bit ops read float32 too
+    const size_t shift = tensor && conditions_.reversed ? element : 0;
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // stands for an arena that has the memory
     must(cudaThreadExchangeStreamCaptureMode(&mode));
     must(cudaMalloc(&buffers_.emplace_back(), std::max<size_t>(shift + bytes, 1)));
