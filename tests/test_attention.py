@@ -238,6 +238,24 @@ def test_custom_nodes_become_one_node(node, types, sizes):
         assert relative_error(y.reshape(expected.shape), expected) < 20 * np.finfo(real).eps
 
 
+def test_a_reference_point_of_few_axes_at_mmdeploys_opset():
+    model = onnx.parser.parse_model(f"""<ir_version: 6, opset_import: ["": 11, "mmdeploy": 1]>
+        g (float[1,12,1,1] value, float[1,1,1,1,1,2] offsets, float[1,1,1,1,1] weights) => (float[1,1,1] y)
+        <int64[1,2] shapes = {{3, 4}}, int64[1] starts = {{0}}, float[2] point = {{0.125, 0.25}}> {{
+            locations = Add(offsets, point)
+            y = mmdeploy.{MMDEPLOY}(value, shapes, starts, locations, weights)
+        }}""")
+    feeds = {
+        "value": np.arange(12).reshape(1, 12, 1, 1),
+        "offsets": [[[[[[0.125, 0.25]]]]]],
+        "weights": [[[[[2]]]]],
+    }
+    (y,) = onnxshift.InferenceSession(model.SerializeToString()).run(
+        None, {k: np.float32(v) for k, v in feeds.items()}
+    )
+    assert y.item() == 9
+
+
 @pytest.mark.parametrize(
     ("original", "changed", "reason"),
     [

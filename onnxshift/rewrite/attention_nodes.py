@@ -32,7 +32,7 @@ def apply(model: ir.Model, journal: Journal) -> None:
     sizes = OurSizes(model)
     for dialect in ATTENTION_DIALECTS:
         for domain in dialect.domains:
-            rewrite = functools.partial(_rewrite, sizes, dialect)
+            rewrite = functools.partial(_rewrite, sizes, model.opset_imports.get("", 0), dialect)
             rewrite_each(model, journal, rewrite, dialect.op_type, domain=domain)
 
 
@@ -50,7 +50,7 @@ def describe(node: ir.Node) -> list[Described] | None:
     return [(ir.TensorType(dtype) if dtype else None, ir.Shape([batch, queries, *channels]))]
 
 
-def _rewrite(sizes: Sizes, dialect: AttentionDialect, node: ir.Node, journal: Journal) -> None:
+def _rewrite(sizes: Sizes, opset: int, dialect: AttentionDialect, node: ir.Node, journal: Journal) -> None:
     value, shapes, starts, locations, weights = _inputs(node)
     dtype = dtype_of(node)
     require_supported(dtype)
@@ -59,7 +59,7 @@ def _rewrite(sizes: Sizes, dialect: AttentionDialect, node: ir.Node, journal: Jo
     points, counts = product(levels, each), [each] * levels if levels and each else [0]
     _require_valid(counts, value, shapes, starts, locations, weights)
 
-    build, arithmetic = Builder(node), _arithmetic(sizes, locations, weights)
+    build, arithmetic = Builder(node), _arithmetic(sizes, opset, locations, weights)
     offsets, logits = arithmetic.offsets[0] if arithmetic else locations, _logits(build, weights, points)
     inputs = [
         value,
@@ -96,13 +96,15 @@ def _require_valid(
             spec.levels(sides.astype(np.int64), firsts.astype(np.int64), known[1])
 
 
-def _arithmetic(sizes: Sizes, locations: ir.Value, weights: ir.Value) -> Locations | None:
+def _arithmetic(sizes: Sizes, opset: int, locations: ir.Value, weights: ir.Value) -> Locations | None:
     """The reference points and factors that the op can take in."""
     shape, checked = sizes.shape(locations), sizes.shape(weights)
     if shape is None or checked is None or not all(isinstance(size, int) for size in shape[2:]):
         return None
     layout = Layout.of([axis(Index(name, size)) for name, size in zip(_AXES, shape, strict=True)])
     found = read(sizes, (locations, layout), checked[:2])
+    if opset < 13 and found.reference and len(sizes.shape(found.reference) or ()) < len(shape):
+        return None  # It would be given its axes by the later form of Unsqueeze.
     # It reads GridSample's grid. Here a `2 * x - 1` is no change of coordinates, and must stay.
     return found if found.coordinates == "grid" else None
 
@@ -110,7 +112,7 @@ def _arithmetic(sizes: Sizes, locations: ir.Value, weights: ir.Value) -> Locatio
 def _logits(build: Builder, weights: ir.Value, points: int | None) -> ir.Value | None:
     """In the shape of `weights`, the input of a Softmax over all the points of a head."""
     reshape = producer(uncast(weights), "Reshape")
-    softmax = reshape and producer(uncast(reshape.inputs[0]), "Softmax")
+    softmax = reshape and reshape.inputs[0] and producer(uncast(reshape.inputs[0]), "Softmax")
     if reshape is None or softmax is None or (logits := softmax.inputs[0]) is None or not logits.shape:
         return None
     if (
@@ -122,7 +124,7 @@ def _logits(build: Builder, weights: ir.Value, points: int | None) -> ir.Value |
     reshaped = build.op(
         "Reshape", logits, reshape.inputs[1], **{name: a.value for name, a in reshape.attributes.items()}
     )
-    reshaped.dtype = logits.dtype
+    reshaped.type = logits.type
     return reshaped
 
 
