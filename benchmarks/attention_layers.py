@@ -23,7 +23,8 @@ class Attention:
 
     def __str__(self) -> str:
         queries = self.queries or sum(height * width for height, width in self.levels)
-        sizes = f"{self.heads} heads of {self.width}, {len(self.levels)} x {self.points} points"
+        levels = "{} levels up to {}x{}".format(len(self.levels), *max(self.levels))
+        sizes = f"{levels}, {self.heads} heads of {self.width}, {self.points} points"
         return f"{'decoder' if self.queries else 'encoder'}, {self.batch} x {queries} queries, {sizes}"
 
     def case(self, dtype: str = "float32") -> Case:

@@ -63,7 +63,7 @@ class Attention:
         with np.errstate(all="ignore"):
             self.levels, cells, self.weights = attention_points(spec, self.sizes, *first)
         sides = self.sizes[self.levels, ::-1]
-        self.is_inside = ((cells > -1) & (cells < sides)).all(-1)
+        self.is_inside = np.asarray(((cells > -1) & (cells < sides)).all(-1))
         corner, extent = np.array(box[:2]) - 0.5, np.subtract(box[2:], box[:2])
         self.points = corner + (cells + 0.5) / sides * extent
         self.positions = corner + self._anchors(spec, first[2], (cells + 0.5) / sides) * extent
@@ -111,7 +111,7 @@ class Attention:
             raise OnnxShiftError(f"expected a query from 0 to {queries - 1}, got {query}")
         if head is not None and not 0 <= head < heads:
             raise OnnxShiftError(f"expected a head from 0 to {heads - 1}, got {head}")
-        of_head, of_point = np.indices(self.weights.shape[1:])
+        of_head, of_point = map(np.asarray, np.indices(self.weights.shape[1:]))
         kept = np.isfinite(self.points[query]).all(-1) & (head is None or of_head == head)
         points, weights = self.points[query][kept], self.weights[query][kept]
         levels = self.levels[of_point[kept]]

@@ -89,7 +89,7 @@ class DeformAttention(Op):
                 f"such that levels of {shapes.tolist()} lie inside the {pixels or MAX_SIZE} pixels of value"
             )
             raise self.error("level_starts", expected, starts.tolist())
-        return [Level(*sizes, start) for sizes, start in zip(shapes.tolist(), starts.tolist(), strict=True)]
+        return [Level(*row) for row in np.column_stack([shapes, starts]).tolist()]
 
     def counts(self, levels: int, points: int) -> Ints:
         """The number of points on each level."""

@@ -13,20 +13,18 @@ namespace {
 class Tiling {
  public:
   explicit Tiling(const AttentionProblem& problem) {
-    const Level* levels = problem.levels;
-    int64_t pixels = 0, widest = 1, tallest = 1;
-    for (int l = 0; l < problem.level_count; ++l) {
-      maps_[l] = {pixels, levels[l].size[0], levels[l].size[1]};
-      pixels += maps_[l].width * maps_[l].height;
-      widest = std::max(widest, maps_[l].width), tallest = std::max(tallest, maps_[l].height);
+    int64_t pixels = 0;
+    for (const Level* level = problem.levels; level < problem.levels + problem.level_count; ++level) {
+      const Map& map = maps_.emplace_back(Map{pixels, level->size[0], level->size[1]});
+      pixels += map.width * map.height;
+      columns_ = std::max(columns_, ceil_div(map.width, kSide));
+      rows_ = std::max(rows_, ceil_div(map.height, kSide));
     }
     const double cycles = 8.0 * problem.heads * problem.points * ceil_div(problem.width, kLanes<float>);
     const int64_t wanted = ceil_div(tasks_for(cycles * problem.queries * problem.batch), problem.batch);
-    constexpr int kSide = 16;
-    count_ = problem.level_count, columns_ = ceil_div(widest, kSide), rows_ = ceil_div(tallest, kSide);
     if (pixels == problem.queries && tiles() >= wanted) return;
-    maps_[0] = {0, problem.queries, 1};
-    count_ = 1, columns_ = std::clamp(wanted, ceil_div(problem.queries, kSide * kSide), problem.queries),
+    maps_ = {{0, problem.queries, 1}};
+    columns_ = std::clamp(wanted, ceil_div(problem.queries, kSide * kSide), problem.queries);
     rows_ = 1;
   }
 
@@ -35,20 +33,23 @@ class Tiling {
   std::vector<int64_t> queries(int64_t tile) const {
     const int64_t row = tile / columns_, column = tile % columns_;
     std::vector<int64_t> list;
-    for (const Map* map = maps_; map < maps_ + count_; ++map) {
-      const int64_t left = map->width * column / columns_, right = map->width * (column + 1) / columns_;
-      for (int64_t y = map->height * row / rows_, end = map->height * (row + 1) / rows_; y < end; ++y) {
-        for (int64_t x = left; x < right; ++x) list.push_back(map->first + y * map->width + x);
+    list.reserve(2 * kSide * kSide);
+    for (const Map& map : maps_) {
+      const int64_t left = map.width * column / columns_, right = map.width * (column + 1) / columns_;
+      for (int64_t y = map.height * row / rows_, end = map.height * (row + 1) / rows_; y < end; ++y) {
+        for (int64_t x = left; x < right; ++x) list.push_back(map.first + y * map.width + x);
       }
     }
     return list;
   }
 
  private:
+  static constexpr int64_t kSide = 16;
   struct Map {
     int64_t first, width, height;
-  } maps_[kMaxLevels];
-  int64_t count_, columns_, rows_;
+  };
+  std::vector<Map> maps_;
+  int64_t columns_ = 1, rows_ = 1;
 };
 
 // One query, located.
@@ -56,7 +57,7 @@ template <class T>
 struct Query {
   const Corners<RealOf<T>>* corners;
   const RealOf<T>* factors;
-  T *y, *next_y;
+  T *y, *next_y;  // the next query's output is fetched meanwhile
   const T* zeros;
   int heads, points, width;
 };
