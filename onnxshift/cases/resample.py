@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxshift.cases.blur_pool import _BORDERS, _NOT_FINITE, _row
 from onnxshift.cases.case import ACTIVATIONS, DTYPES, Case, generator, ints, pick, sprinkle, typed, variants
-
-_BORDERS = ("reflect", "edge", "zero", "wrap")
-_NOT_FINITE = (math.inf, math.nan, -math.inf)
 
 
 def _resample(
@@ -40,10 +38,6 @@ def _resample(
     second = np.array(frequencies) if frequencies else second
     x = np.moveaxis(x, 1, -1) if attributes.get("channels_last") else x
     return Case(name, op_type, typed(dtype, x, second, third), attributes, constant)
-
-
-def _row(*shape: int, **settings: Any) -> dict[str, Any]:
-    return {"shape": shape, **settings}
 
 
 _BOTH = {"vectors": (True, True)}

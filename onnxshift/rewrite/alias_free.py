@@ -1,7 +1,6 @@
 """A 1-D BlurUpsample, an activation and the BlurPool after them: an AliasFreeActivation."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -77,13 +76,15 @@ def _fold(factor: Factor, dtype: ir.DataType | None) -> np.ndarray | None:
             raise Declined("the activation before it is not fused, as its factors may not fit float16")
         return None
     with np.errstate(all="ignore"):
-        top, bottom = (
-            math.prod(np.ravel(array).astype(np.float64) for array in part) for part in (above, below)
-        )
-        values = np.ravel(factor.number * top / bottom).astype(dtype.numpy())
+        top, bottom = map(_product, (above, below))
+        values = (factor.number * top / bottom).astype(dtype.numpy())
     if is_merged and not np.isfinite(values).all():
         raise Declined("the activation before it is not fused, as its factors would not be finite")
     return values
+
+
+def _product(arrays: list[Any]) -> np.ndarray:
+    return functools.reduce(np.multiply, map(np.ravel, arrays), np.ones(1))
 
 
 def _vector(

@@ -110,9 +110,9 @@ class Upsampler(Tracker):
 
     def chain(self, x: ir.Value, nodes: tuple[ir.Node, ...], target: list[int] | None) -> Chain | None:
         plain = super().chain(x, nodes, target)
-        return (
-            plain and self.inner and dataclasses.replace(plain, inner=self.inner, strides=list(self.factors))
-        )
+        if plain is None or self.inner is None:
+            return None
+        return dataclasses.replace(plain, inner=self.inner, strides=list(self.factors))
 
 
 def may_upsample(conv: ir.Node) -> bool:
