@@ -185,6 +185,8 @@ def test_the_gpu_command_on_the_emulation(tmp_path):
         "MaxBlurPool",
         "BlurPool",
         "DeformAttention",
+        "BlurUpsample",
+        "AliasFreeActivation",
     }
     assert {row["precision"] for row in found["layers"]} == {"float32", "tf32", "float16"}
     assert found["sessions"]
