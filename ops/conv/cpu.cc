@@ -57,9 +57,11 @@ bool Conv3x3Runner::run_winograd(Convolution3x3 conv, Runtime& runtime) {
 
 void Conv3x3Runner::run_directly(Convolution3x3 conv, Runtime& runtime) {
   Scratch scratch(runtime);
-  // A few channels make one block, which needs no padding.
+  // A few channels make one block, which needs no padding. Pixels that lie far apart compete for the same
+  // lines of the first-level cache.
+  constexpr int64_t kWidestBlock = 128;
   const int64_t channels = conv.filters.channels;
-  if (conv.x_layout.block == 1)
+  if (conv.x_layout.block == 1 || conv.x_layout.block > kWidestBlock)
     copy_input_to_blocks(conv, channels <= 2 * L ? channels : L, scratch, runtime);
   const int64_t block = conv.x_layout.block;
   if (conv.filters.block % L == 0 && conv.filters.channel_block == block)

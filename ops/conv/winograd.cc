@@ -141,24 +141,24 @@ class Tiling {
     const DeformAxis &down = conv_.down, &along = conv_.along;
     const Layout& layout = conv_.x_layout;
     const int64_t pixel = layout.block, row = along.size * pixel, pitch = input_pitch();
-    for (int64_t channel = first_channel; channel < end_channel; channel += L) {
-      const float* plane = conv_.x + layout.at(0, channel, 0);
-      for_each_tile(block, [&](int64_t index, int64_t image, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
-        const int64_t top = y - down.pad, left = x - along.pad;
-        const int64_t corner = image * layout.channels * layout.pixels + top * row + left * pixel;
-        float* const target = to + index * channels_ + channel;
-        const bool inside = top >= 0 && left >= 0 && top + kIn <= down.size && left + kIn <= along.size;
-        with_constant<1, 0>(inside, [&](auto whole) ONNXSHIFT_LAMBDA {
-          transform_square<kIn, kIn, transform_input>(
-              [&](int i, int j) ONNXSHIFT_LAMBDA {
-                const bool real = whole || (uint64_t(top + i) < uint64_t(down.size) &&
-                                            uint64_t(left + j) < uint64_t(along.size));
-                return real ? load(plane + (corner + i * row + j * pixel)) : V{};
-              },
-              [&](int i, int j, V value) ONNXSHIFT_LAMBDA { store(target + (i * kIn + j) * pitch, value); });
+    const float* const input = conv_.x;
+    for_each_vector(
+        block, layout, first_channel, end_channel,
+        [&](int64_t index, int64_t channel, int64_t first, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
+          const int64_t top = y - down.pad, left = x - along.pad, corner = first + top * row + left * pixel;
+          float* const target = to + index * channels_ + channel;
+          const bool inside = top >= 0 && left >= 0 && top + kIn <= down.size && left + kIn <= along.size;
+          with_constant<1, 0>(inside, [&](auto whole) ONNXSHIFT_LAMBDA {
+            transform_square<kIn, kIn, transform_input>(
+                [&](int i, int j) ONNXSHIFT_LAMBDA {
+                  const bool real = whole || (uint64_t(top + i) < uint64_t(down.size) &&
+                                              uint64_t(left + j) < uint64_t(along.size));
+                  return real ? load(input + (corner + i * row + j * pixel)) : V{};
+                },
+                [&](int i, int j, V value)
+                    ONNXSHIFT_LAMBDA { store(target + (i * kIn + j) * pitch, value); });
+          });
         });
-      });
-    }
   }
 
   // Returns whether every output was finite.
@@ -189,25 +189,25 @@ class Tiling {
     const float* const addend = conv_.addend;
     float* const output = conv_.y;
     V poison{};  // stays zero while all is finite
-    for (int64_t lane = 0; lane < width; lane += L) {
-      const V bias = load(conv_.bias + strip * kStrip + lane);
-      const int64_t plane = layout.at(0, strip * kStrip + lane, 0);
-      for_each_tile(block, [&](int64_t index, int64_t image, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
-        const int64_t corner = plane + image * layout.channels * layout.pixels + y * row + x * pixel;
-        const float* const source = sums + index * width + lane;
-        V total{};
-        transform_square<kIn, kOut, transform_output>(
-            [&](int i, int j) ONNXSHIFT_LAMBDA { return load(source + (i * kIn + j) * pitch); },
-            [&](int i, int j, V value) ONNXSHIFT_LAMBDA {
-              if (y + i >= height || x + j >= length) return;
-              const int64_t at = corner + i * row + j * pixel;
-              total += value;
-              value += bias;
-              store(output + at, activate(addend ? value + load(addend + at) : value, activation));
-            });
-        poison += total * 0;
-      });
-    }
+    const float* const biases = conv_.bias;
+    for_each_vector(block, layout, strip * kStrip, strip * kStrip + width,
+                    [&](int64_t index, int64_t filter, int64_t first, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
+                      const V bias = load(biases + filter);
+                      const int64_t corner = first + y * row + x * pixel;
+                      const float* const source = sums + index * width + (filter - strip * kStrip);
+                      V total{};
+                      transform_square<kIn, kOut, transform_output>(
+                          [&](int i, int j) ONNXSHIFT_LAMBDA { return load(source + (i * kIn + j) * pitch); },
+                          [&](int i, int j, V value) ONNXSHIFT_LAMBDA {
+                            if (y + i >= height || x + j >= length) return;
+                            const int64_t at = corner + i * row + j * pixel;
+                            total += value;
+                            value += bias;
+                            store(output + at,
+                                  activate(addend ? value + load(addend + at) : value, activation));
+                          });
+                      poison += total * 0;
+                    });
     bool finite = true;
     for (int lane = 0; lane < L; ++lane) finite &= poison[lane] == 0;
     return finite;
@@ -218,6 +218,7 @@ class Tiling {
 
   void queue_outputs(const float* tensor, int64_t block, int64_t filter, Lookahead& lookahead) const {
     const Layout& layout = conv_.y_layout;
+    if (layout.block > kStrip) return queue_pixels(tensor, block, filter, lookahead);
     if (filter % layout.block) return;  // it shares its lines with the vector before
     const int64_t length = conv_.along.output, bytes = layout.block * sizeof(float);
     const auto corner = [&](int64_t tile) {
@@ -235,6 +236,34 @@ class Tiling {
       count = std::min(end - tile, across_ - tile % across_);
       for (int row = 0; row < kOut; ++row)
         lookahead.add(tensor, first + row * length * bytes, count * kOut * bytes);
+    }
+  }
+
+  // Where a pixel holds several strips, the others' lines belong to other tasks. Each vector of filters
+  // stands for its share of the tiles.
+  void queue_pixels(const float* tensor, int64_t block, int64_t filter, Lookahead& lookahead) const {
+    const int64_t length = conv_.along.output, pixel = conv_.y_layout.block, turn = filter % kStrip / L;
+    for_each_tile(block, [&](int64_t index, int64_t image, int64_t y, int64_t x) {
+      if (index % kStripVectors != turn) return;
+      const int64_t corner = conv_.y_layout.at(image, filter - turn * L, y * length + x);
+      for (int at = 0; at < kOut * kOut; ++at)
+        lookahead.add(tensor, (corner + (at / kOut * length + at % kOut) * pixel) * sizeof(float),
+                      kStrip * sizeof(float));
+    });
+  }
+
+  // Calls visit(tile's index in the block, channel, that channel's first element in the tile's image, first
+  // row, first column). Vectors that lie side by side in memory come one after another.
+  template <class Visit>
+  ONNXSHIFT_INLINE void for_each_vector(int64_t block, const Layout& layout, int64_t begin, int64_t end,
+                                        Visit&& visit) const {
+    for (int64_t stop; begin < end; begin = stop) {
+      stop = std::min(end, round_up(begin + 1, layout.block));
+      const int64_t plane = layout.at(0, begin, 0) - begin, image_size = layout.channels * layout.pixels;
+      for_each_tile(block, [&](int64_t index, int64_t image, int64_t y, int64_t x) ONNXSHIFT_LAMBDA {
+        for (int64_t channel = begin; channel < stop; channel += L)
+          visit(index, channel, plane + image * image_size + channel, y, x);
+      });
     }
   }
 

@@ -5,7 +5,7 @@ Next to the runtime's nodes they stay channels first: it converts its own layout
 
 import onnx_ir as ir
 
-from onnxshift.graph.read import attribute, dtype_of, is_op, producer, static_dim
+from onnxshift.graph.read import attribute, dtype_of, input_at, is_op, producer, static_dim
 from onnxshift.rewrite.layout import ADDEND, set_layouts
 from onnxshift.spec import DOMAIN
 
@@ -35,8 +35,11 @@ def apply(model: ir.Model) -> None:
         if node.op_type in BLURS and not (node in readers and node in writers):  # It has one layout.
             readers.discard(node)
             writers.discard(node)
+    # An addend is transposed anyway, so its other readers need no copy of their own.
+    addends = {input_at(node, ADDEND) for node in writers if node.op_type == "Conv3x3"}
     for node in nodes:
-        set_layouts(node, node in readers, node in writers)
+        shares = node.op_type in ("Conv3x3", "ConvBlurPool") and node.inputs[0] in addends
+        set_layouts(node, node in readers or shares, node in writers)
 
 
 def works_on_planes(node: ir.Node) -> bool:
