@@ -37,6 +37,8 @@ _ROWS: dict[str, dict[str, Any]] = {
     "offsets": {"shape": (2, 48, 9, 12), "filters": 27, "addend": False, "transpose_output": 1},
     "uneven": {"shape": (2, 19, 7, 6), "filters": 5, "pads": [0, 2, 3, 1], "transpose_output": 1}
     | {"bias": False, "constant": False, **ACTIVATIONS["clip"]},
+    "wide": {"shape": (1, 144, 10, 9), "filters": 80},
+    "wide-and-tiny": {"shape": (1, 144, 2, 3), "filters": 16},
     "empty-batch": {"shape": (0, 3, 6, 5), "filters": 2},
     "not-finite": {"shape": (1, 16, 12, 13), "filters": 16, "pixels": (math.inf, math.nan)},
 }
