@@ -60,6 +60,7 @@ set(kernel_sources
   deform_conv/cpu.cc
   deform_conv/image.cc
   deform_conv/plan.cc
+  deform_conv/planes.cc
   deform_conv/sampler.cc
   ${quantized_sources}
   resample/alias_free.cc

@@ -12,7 +12,7 @@ namespace {
 using V = Vec<float>;
 using Kind = StripKind;
 constexpr int L = kLanes<float>;
-constexpr int64_t kBandBytes = 12 * 1024, kFewestBandRows = 4, kWidest = 8192, kAheadBytes = 2048;
+constexpr int64_t kBandBytes = 16 * 1024, kFewestBandRows = 4, kWidest = 8192, kAheadBytes = 1024;
 
 // The rows that each output loads. It keeps its others from the output above.
 constexpr int fresh_rows(Kind kind, int taps) {

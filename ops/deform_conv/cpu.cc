@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "deform_conv/planes.h"
 #include "deform_conv/sampler.h"
 #include "simd/gemm.h"
 #include "simd/tile.h"
@@ -214,6 +215,7 @@ class Convolution {
 
 void DeformRunner::run(const DeformProblem& problem, void* y, Runtime& runtime) {
   if (problem.batch == 0) return;
+  if (suits_planes(problem)) return convolve_planes(problem, static_cast<float*>(y), runtime);
   with_stored_type(problem.dtype, [&](auto stored) {
     using Real = RealOf<decltype(stored)>;
     const auto plan = plan_.get(Plan::source(problem),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "simd/shuffle.h"
 #include "simd/tile.h"
 
 ONNXSHIFT_TARGET_BEGIN
@@ -12,28 +13,74 @@ constexpr int64_t kPiece = 512, kBandPixels = 96, kTaskElements = 32 * 1024;
 // With one channel the two orders are the same in memory, and the channel-major one is a plain copy.
 Order order_of(const Slice& slice) { return slice.pitch == 1 ? Order::kChannelMajor : Order::kPixelMajor; }
 
+// The lanes of two vectors in turn, from their first (0) or second (1) halves.
+template <int Half>
+struct Interleave {
+  static constexpr int source(int lane) { return lane / 2 + (Half + lane % 2 * 2) * kLanes<float> / 2; }
+};
+
+// Makes pixels of `Pitch` channels, fewer than a vector has lanes, from `channels` planes. A whole transpose
+// would mostly move padding.
+template <int Pitch>
+void interleave_planes(const float* from, int64_t plane, int channels, int64_t pixels, float* to) {
+  constexpr int L = kLanes<float>;
+  for (int64_t p = 0; p < pixels; p += L) {
+    Vec<float> rows[Pitch], mixed[Pitch];
+    unroll<Pitch>([&](auto c) ONNXSHIFT_LAMBDA {
+      prefetch(uintptr_t(from) + (c * plane + p) * sizeof(float) + 512);
+      rows[c] = c < channels ? load_up_to(from + c * plane + p, pixels - p) : Vec<float>{};
+    });
+    unroll<Pitch == 4 ? 2 : 3>([&](auto) ONNXSHIFT_LAMBDA {
+      unroll<Pitch>([&](auto i) ONNXSHIFT_LAMBDA {
+        mixed[i] = shuffle<Interleave<i % 2>, float>(rows[i / 2], rows[i / 2 + Pitch / 2]);
+      });
+      unroll<Pitch>([&](auto i) ONNXSHIFT_LAMBDA { rows[i] = mixed[i]; });
+    });
+    unroll<Pitch>([&](auto i) ONNXSHIFT_LAMBDA {
+      const int64_t at = p * Pitch + i * L, rest = opaque(pixels * Pitch - at);
+      prefetch(uintptr_t(to + at) + 2048);
+      if (rest > 0) store_up_to(to + at, rows[i], rest);
+    });
+  }
+}
+
+// Writes [pixel][the slice's pitch], with zeros past its channels.
+template <class Real>
+void copy_pixels(const DeformProblem& problem, int64_t image, const Slice& slice, int64_t first,
+                 int64_t pixels, Real* to) {
+  const Layout& layout = problem.x_layout;
+  if constexpr (std::is_same_v<Real, float> && kLanes<Real> > 4) {
+    if (problem.dtype == DType::kFloat32 && layout.block == 1 && slice.pitch > 1 &&
+        slice.pitch < kLanes<Real>) {
+      const float* const from = static_cast<const float*>(problem.x) +
+                                (image * layout.channels + slice.channel) * layout.pixels + first;
+      const auto interleave = slice.pitch == 4 ? interleave_planes<4> : interleave_planes<kLanes<Real> / 2>;
+      return interleave(from, layout.pixels, slice.width, pixels, to);
+    }
+  }
+  if (slice.pitch > slice.width) std::fill_n(to, pixels * slice.pitch, Real{});
+  read_tile<Real>(problem.x, problem.dtype, layout, {image, slice.channel, slice.width, first, pixels},
+                  {to, slice.pitch, order_of(slice)});
+}
+
 }  // namespace
 
-Grid::Grid(const DeformProblem& problem, const Plan& plan) : step{}, origin(1), cells(1) {
-  // Doing without a border costs a little at each tap, which only a single one repays.
-  bordered = problem.taps > 1 || plan.slices.front().pitch > 1 || problem.x_layout.block > 1 ||
-             problem.dtype == DType::kFloat16;
+Grid::Grid(const DeformProblem& problem) : step{}, origin(1), cells(1) {
   int64_t pitch = 1;
   for (int a = kMaxRank - 1; a >= kMaxRank - problem.rank; --a) {
-    step[a] = bordered || problem.axes[a].size > 1 ? pitch : 0;
+    step[a] = pitch;
     origin += pitch;
     cells += pitch * problem.axes[a].size;
-    pitch *= problem.axes[a].size + bordered;
+    pitch *= problem.axes[a].size + 1;
   }
   cells += origin;
   if (cells > 64) cells = round_up(cells, 16);  // keeps every slice aligned
-  if (!bordered) origin = 0, cells = problem.x_layout.channels * problem.x_layout.pixels;
 }
 
 template <class Real>
 BorderedImages<Real>::BorderedImages(const DeformProblem& problem, const Plan& plan, int64_t count,
                                      Scratch& scratch)
-    : grid(problem, plan),
+    : grid(problem),
       problem_(problem),
       plan_(plan),
       count_(count),
@@ -41,7 +88,6 @@ BorderedImages<Real>::BorderedImages(const DeformProblem& problem, const Plan& p
 
 template <class Real>
 void BorderedImages<Real>::fill(int64_t first, int64_t count, Runtime& runtime) {
-  if (!grid.bordered) return;
   first_ = first;
   problem_.axes[2].size < kLanes<Real> ? fill_narrow_rows(count, runtime) : fill_rows(count, runtime);
 }
@@ -69,11 +115,8 @@ void BorderedImages<Real>::fill_narrow_rows(int64_t count, Runtime& runtime) {
           const int64_t image = first_ + index / bands % count, pitch = slice.pitch;
           const int64_t first_row = index % bands * band, end_row = std::min(rows, first_row + band);
           const int64_t pixels = (end_row - first_row) * width;
-          if (pitch > slice.width) std::fill_n(staging, pixels * pitch, Real{});
-          read_tile<Real>(problem_.x, problem_.dtype, problem_.x_layout,
-                          {image, slice.channel, slice.width, first_row * width, pixels},
-                          {staging, pitch, order_of(slice)});
-          Real* const target = copy_of(image, slice);
+          copy_pixels(problem_, image, slice, first_row * width, pixels, staging);
+          Real* const target = data(image, slice);
           std::fill(target + (first_row ? row_start(first_row) : 0) * pitch,
                     target + row_start(end_row) * pitch, Real{});
           const Real* from = staging;
@@ -101,17 +144,14 @@ void BorderedImages<Real>::fill_rows(int64_t count, Runtime& runtime) {
     for (int64_t remaining = end - begin; remaining > 0; ++plane, row = 0) {
       const int64_t image = first_ + plane / slices;
       const Slice& slice = plan_.slices[plane % slices];
-      Real* const target = copy_of(image, slice);
+      Real* const target = data(image, slice);
       const auto zero = [&](int64_t from, int64_t to) {
         std::fill(target + from * slice.pitch, target + to * slice.pitch, Real{});
       };
       if (row == 0 && x == 0) zero(0, grid.origin);
       for (int64_t start = row_start(row); remaining > 0 && row < rows; --remaining) {
         const int64_t pixels = std::min(kPiece, width - x);
-        if (slice.pitch > slice.width) zero(start + x, start + x + pixels);
-        read_tile<Real>(problem_.x, problem_.dtype, problem_.x_layout,
-                        {image, slice.channel, slice.width, row * width + x, pixels},
-                        {target + (start + x) * slice.pitch, slice.pitch, order_of(slice)});
+        copy_pixels(problem_, image, slice, row * width + x, pixels, target + (start + x) * slice.pitch);
         x += pixels;
         if (x < width) continue;
         const int64_t next = row_start(++row);

@@ -2,8 +2,6 @@
 //
 // One zero ends each row and also serves as the next row's left border; a row of zeros does the same between
 // depth slices. Every corner of the cell at index 0 is zero too, and that is where an outside sample points.
-//
-// With one tap and slices of one channel, the planes of a channels-first input serve as they are.
 #pragma once
 
 #include "deform_conv/plan.h"
@@ -11,9 +9,8 @@
 ONNXSHIFT_TARGET_BEGIN
 
 struct Grid {
-  Grid(const DeformProblem& problem, const Plan& plan);
+  explicit Grid(const DeformProblem& problem);
 
-  bool bordered;
   int64_t step[kMaxRank];  // between neighbours on each axis, or 0 where there are none
   int64_t origin, cells;   // the index of the first pixel, and the step to the next image
 };
@@ -24,24 +21,19 @@ class BorderedImages {
   BorderedImages(const DeformProblem& problem, const Plan& plan, int64_t count, Scratch& scratch);
 
   static int64_t elements_per_image(const DeformProblem& problem, const Plan& plan) {
-    const Grid grid(problem, plan);
-    return grid.cells * grid.bordered * (plan.slices.back().before + plan.slices.back().pitch);
+    return Grid(problem).cells * (plan.slices.back().before + plan.slices.back().pitch);
   }
 
   // Copies `count` images of the input, from `first` on.
   void fill(int64_t first, int64_t count, Runtime& runtime);
 
-  const Real* data(int64_t image, const Slice& slice) const {
-    if (grid.bordered) return copy_of(image, slice);
-    return static_cast<const Real*>(problem_.x) + problem_.x_layout.at(image, slice.channel, 0);
+  Real* data(int64_t image, const Slice& slice) const {
+    return data_ + (slice.before * count_ + (image - first_) * slice.pitch) * grid.cells;
   }
 
   const Grid grid;
 
  private:
-  Real* copy_of(int64_t image, const Slice& slice) const {
-    return data_ + (slice.before * count_ + (image - first_) * slice.pitch) * grid.cells;
-  }
   void fill_rows(int64_t count, Runtime& runtime);
   void fill_narrow_rows(int64_t count, Runtime& runtime);
   int64_t row_start(int64_t row) const;

@@ -29,8 +29,7 @@ bool is_planar(const DeformProblem& problem, int lanes) {
   if (sharing <= 2) return true;
   if (problem.x_layout.block > 1 || problem.y_layout.block > 1) return false;
   // Measured cycles for one output pixel, apart from the multiplies.
-  constexpr double kGather = 1.4, kCopy = 0.3, kBlend = 2.25, kTranspose = 4, kSkippedPixel = 0.6,
-                   kThinLoss = 0.06;
+  constexpr double kGather = 1.4, kCopy = 0.3, kBlend = 2.25, kTranspose = 4, kThinLoss = 0.06;
   const double corner_rows = problem.taps << (problem.rank - 1),
                vectors = problem.offset_group * ceil_div(sharing, lanes);
   const double inputs = 1.0 * problem.axes[0].stride * problem.axes[1].stride * problem.axes[2].stride;
@@ -38,11 +37,8 @@ bool is_planar(const DeformProblem& problem, int lanes) {
   const double results = thin ? problem.taps * vectors : 1.0 * problem.filters / lanes;
   // The thin method multiplies a little more slowly than the wide one.
   const double loss = thin ? 0 : kThinLoss * problem.taps * problem.filters / problem.group / lanes;
-  // One tap is gathered in place, while the blend waits for memory to copy the pixels that a stride skips.
-  const double copy = problem.taps > 1 ? inputs * kCopy : 0;
-  const double skipped = problem.taps > 1 ? 0 : problem.channels * (inputs - 1) * kSkippedPixel;
-  return problem.channels * (corner_rows * kGather + copy + loss) <
-         vectors * (corner_rows * kBlend + inputs * kTranspose) + results * kTranspose + skipped;
+  return problem.channels * (corner_rows * kGather + inputs * kCopy + loss) <
+         vectors * (corner_rows * kBlend + inputs * kTranspose) + results * kTranspose;
 }
 
 }  // namespace

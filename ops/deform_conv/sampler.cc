@@ -1,37 +1,12 @@
 #include "deform_conv/sampler.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "simd/shuffle.h"
+#include "deform_conv/corners.h"
 #include "simd/tile.h"
 
 ONNXSHIFT_TARGET_BEGIN
 namespace {
-
-// To float32 accuracy, in either type.
-template <class Real>
-ONNXSHIFT_INLINE Vec<Real> sigmoid(Vec<Real> x) {
-  if constexpr (sizeof(Real) == 8) {  // the series below has only the accuracy of float32
-    for (int lane = 0; lane < kLanes<Real>; ++lane) x[lane] = 1 / (1 + std::exp(-x[lane]));
-    return x;
-  }
-  using Int = IntOf<Real>;
-  constexpr int kMantissa = sizeof(Real) == 4 ? 23 : 52;
-  constexpr Real kLimit = 30, kRounder = Int{3} << (kMantissa - 1);
-  Vec<Real> t = x > kLimit ? splat(-kLimit) : -x;
-  t = t > kLimit ? splat(kLimit) : t;
-  // exp(t) = 2^n exp(r). Adding kRounder leaves n, rounded, in the low bits.
-  const Vec<Real> shifted = t * Real(1.4426950408889634) + kRounder, n = shifted - kRounder;
-  const Vec<Real> r = t - n * Real(0.693359375) + n * Real(2.1219444005469057e-4);
-  Vec<Real> series = splat(Real(1.0 / 720));
-  for (Real term : {Real(1.0 / 120), Real(1.0 / 24), Real(1.0 / 6), Real(0.5), Real(1), Real(1)}) {
-    series = series * r + term;
-  }
-  using Bits = Vec<std::make_unsigned_t<Int>>;
-  const Vec<Real> power = Vec<Real>((Bits(shifted) << kMantissa) + Bits(splat(Real(1))));
-  return x < -kLimit ? Vec<Real>{} : 1 / (1 + series * power);
-}
 
 // Bilinear blends of `Count` vectors of `Bytes` each, from the cells that a tile's taps landed in.
 template <class Real, int Corners, int Bytes, int Count>
@@ -70,9 +45,9 @@ Sampler<Real>::Sampler(const DeformProblem& problem, const Grid& grid, const Tap
                        int64_t first_pixel, int pixels, Scratch& scratch)
     : problem_(problem), grid_(grid), taps_(taps), image_(image), first_pixel_(first_pixel), pixels_(pixels) {
   const int64_t table = std::min(problem.taps, kStepTaps) * kTilePixels;
-  anchors_ = scratch.take<Int>((kMaxRank + 1) * kTilePixels + 2 * table);
+  anchors_ = scratch.take<Int>((kMaxRank + 1) * kTilePixels + table);
   cells_ = anchors_ + (kMaxRank + 1) * kTilePixels;
-  kept_ = cells_ + table;
+
   offsets_ = scratch.take<Real>(table * (problem.rank + 1 + (1 << problem.rank)));
   masks_ = offsets_ + table * problem.rank;
   weights_ = masks_ + table;
@@ -108,24 +83,32 @@ void Sampler<Real>::locate_taps(const Step& step, const Slice& slice) {
   located_tap_ = step.tap;
   tap_count_ = step.taps;
   const int64_t first = slice.offset_group * problem_.taps + step.tap;
-  const auto read = [&](const void* tensor, const Layout& layout, int64_t channel, int count, Real* to) {
-    if (!tensor) return;
+  // Whole vectors of a channels-first tensor are used where they lie.
+  const auto read = [&](const void* tensor, const Layout& layout, int64_t channel, int count, Real* copy) {
+    if (!tensor) return Field{copy, kTilePixels};
+    if (layout.block == 1 && problem_.dtype == kDTypeOf<Real> &&
+        first_pixel_ + round_up(pixels_, kLanes<Real>) <= layout.pixels) {
+      return Field{static_cast<const Real*>(tensor) + (image_ * layout.channels + channel) * layout.pixels +
+                       first_pixel_,
+                   layout.pixels};
+    }
     for_each_image<Real>(layout, {image_, channel, count, first_pixel_, pixels_},
-                         {to, kTilePixels, Order::kChannelMajor},
+                         {copy, kTilePixels, Order::kChannelMajor},
                          [&](const Region& region, const Tile<Real>& tile) {
                            read_tile(tensor, problem_.dtype, layout, region, tile);
                          });
+    return Field{copy, kTilePixels};
   };
-  read(problem_.offset, problem_.offset_layout, first * problem_.rank, step.taps * problem_.rank, offsets_);
-  read(problem_.mask, problem_.mask_layout, problem_.mask_logits_at + first, step.taps, masks_);
-  with_constant<2, 1, 3>(problem_.rank, [&](auto rank) {
-    grid_.bordered ? locate_in<rank, true>(step) : locate_in<rank, false>(step);
-  });
+  const Field offsets = read(problem_.offset, problem_.offset_layout, first * problem_.rank,
+                             step.taps * problem_.rank, offsets_);
+  const Field masks =
+      read(problem_.mask, problem_.mask_layout, problem_.mask_logits_at + first, step.taps, masks_);
+  with_constant<2, 1, 3>(problem_.rank, [&](auto rank) { locate_in<rank>(step, offsets, masks); });
 }
 
 template <class Real>
-template <int Rank, bool Bordered>
-void Sampler<Real>::locate_in(const Step& step) {
+template <int Rank>
+void Sampler<Real>::locate_in(const Step& step, const Field all_offsets, const Field all_masks) {
   using Cells = Vec<std::make_unsigned_t<Int>>;  // an outside sample's index may wrap before it is dropped
   const Real scale = problem_.offset_scale;
   const bool logits = problem_.mask_logits_at > 0, plain = !problem_.offset;
@@ -135,40 +118,31 @@ void Sampler<Real>::locate_in(const Step& step) {
   const Int* anchors = anchors_;
   for (int t = 0; t < step.taps; ++t) {
     const Tap tap = taps_[step.tap + t];
-    const Real *offsets = offsets_ + t * Rank * kTilePixels, *masks = masks_ + t * kTilePixels;
+    const Real *offsets = all_offsets.data + t * Rank * all_offsets.pitch,
+               *masks = all_masks.data + t * all_masks.pitch;
     Real* weights = weights_ + t * corners * kTilePixels;
     Int* cells = cells_ + t * kTilePixels;
     for (int p = 0; p < pixels; p += kLanes<Real>) {
       Vec<Real> weight[1 << Rank];
       weight[0] = logits ? sigmoid<Real>(load(masks + p)) : load(masks + p);
       Cells cell = Cells(load(anchors + kMaxRank * kTilePixels + p));
-      Vec<Int> lowest{}, kept = splat(Int{1});
+      Vec<Int> outside{};
       unroll<Rank>([&](auto bit) ONNXSHIFT_LAMBDA {
         constexpr int a = kMaxRank - 1 - bit;
         const Vec<Real> delta =
-            (load(offsets + tap.component[a] * kTilePixels + p) + Real(tap.lead[a])) * scale;
-        const auto position = locate(load(anchors + a * kTilePixels + p) + tap.shift[a], delta, sizes[a]);
-        Vec<Int> first = position.cell;
-        Vec<Real> low = 1 - position.fraction, high = position.fraction;
-        if constexpr (!Bordered) {
-          // A cell that overhangs the image moves in by one pixel, and so its two corners change places.
-          // On an axis of one pixel, the second corner never counts.
-          const Vec<Int> pair = splat(Int{sizes[a] > 1 ? -1 : 0});
-          const Vec<Int> before = first < 0, after = (first == sizes[a] - 1) & pair;
-          kept = (kept & ~after) | (kept & ~before & pair) << (1 << bit);
-          first += after - before;
-          high = before | after ? low : high;
-          low = before | after ? position.fraction : low;
-        }
+            (load(offsets + tap.component[a] * all_offsets.pitch + p) + Real(tap.lead[a])) * scale;
+        const auto position =
+            locate_lanes<Real>(load(anchors + a * kTilePixels + p) + tap.shift[a], delta, sizes[a]);
+        const Vec<Int> first = position.cell;
+        const Vec<Real> low = 1 - position.fraction, high = position.fraction;
         cell += bit ? Cells(first) * std::make_unsigned_t<Int>(grid.step[a]) : Cells(first);
-        lowest = position.cell < lowest ? position.cell : lowest;
+        outside |= position.outside;
         unroll<(1 << bit)>([&](auto corner) ONNXSHIFT_LAMBDA {
           weight[corner + (1 << bit)] = weight[corner] * high;
           weight[corner] *= low;
         });
       });
-      store(cells + p, lowest == kOutside ? Vec<Int>{} : Vec<Int>(cell));
-      if (!Bordered) store(kept_ + t * kTilePixels + p, lowest == kOutside ? Vec<Int>{} : kept);
+      store(cells + p, Vec<Int>(cell) & ~(outside >> (8 * sizeof(Int) - 1)));
       unroll<(1 << Rank)>([&](auto corner) ONNXSHIFT_LAMBDA {
         if (corner == 0 || !plain) store(weights + corner * kTilePixels + p, weight[corner]);
       });
@@ -229,45 +203,26 @@ void Sampler<Real>::blend_weighted(const Real* image, const Slice& slice, const 
   });
 }
 
-// Two corners that are neighbours in a row move as one scalar, which beats the processors' own gathers.
 template <class Real>
 void Sampler<Real>::gather(const Real* plane, Real* to, int64_t tap_pitch) const {
-  constexpr int L = kLanes<Real>;
-  with_constant<2, 1, 4>(1 << (problem_.rank - 1), [&](auto rows) {
-    constexpr int kRows = rows;
-    const int pixels = round_up(pixels_, L);
-    const bool bordered = grid_.bordered;
-    const Real* const starts[] = {plane, plane + grid_.step[1], plane + grid_.step[0],
-                                  plane + grid_.step[0] + grid_.step[1]};
-    alignas(kVectorBytes) Real pairs[kRows][2 * kTilePixels];
-    for (int tap = 0; tap < tap_count_; ++tap) {
-      const Int* cells = cells_ + tap * kTilePixels;
-      const Real* weights = weights_ + tap * 2 * kRows * kTilePixels;
-      with_constant<2, 1>(bordered || problem_.axes[2].size > 1 ? 2 : 1, [&](auto count) ONNXSHIFT_LAMBDA {
-        constexpr size_t kBytes = count * sizeof(Real);
-        if (count == 1) __builtin_memset(pairs, 0, sizeof pairs);
-#pragma GCC unroll 4
-        for (int p = 0; p < pixels; ++p) {
-          const int64_t cell = cells[p];
-          unroll<kRows>(
-              [&](auto r) ONNXSHIFT_LAMBDA { __builtin_memcpy(pairs[r] + 2 * p, starts[r] + cell, kBytes); });
-        }
-      });
-      with_constant<1, 0>(bordered, [&](auto keeps_all) ONNXSHIFT_LAMBDA {
-        for (int p = 0; p < pixels; p += L) {
-          const Vec<Int> kept = keeps_all ? splat(Int{-1}) : load(kept_ + tap * kTilePixels + p);
-          Vec<Real> sum{};
-          unroll<2 * kRows>([&](auto corner) ONNXSHIFT_LAMBDA {
-            const Real* pair = pairs[corner / 2] + 2 * p;
-            const Vec<Real> value = shuffle<Alternate<corner % 2>, Real>(load(pair), load(pair + L));
-            sum +=
-                load(weights + corner * kTilePixels + p) * ((kept & 1 << corner) != 0 ? value : Vec<Real>{});
-          });
-          store(to + tap * tap_pitch + p, sum);
-        }
-      });
+  const int rows = 1 << (problem_.rank - 1), pixels = pixels_;
+  const Real* const starts[] = {plane, plane + grid_.step[1], plane + grid_.step[0],
+                                plane + grid_.step[0] + grid_.step[1]};
+  for (int tap = 0; tap < tap_count_; ++tap) {
+    const Int* cells = cells_ + tap * kTilePixels;
+    const Real* weights = weights_ + tap * 2 * rows * kTilePixels;
+    for (int p = 0; p < pixels; p += kLanes<Real>) {
+      Vec<Real> sum{};
+#pragma GCC unroll 1
+      for (int row = 0; row < rows; ++row) {
+        Vec<Real> corners[2];
+        gather_pairs(starts[row], cells + p, corners);
+        sum += load(weights + 2 * row * kTilePixels + p) * corners[0];
+        sum += load(weights + (2 * row + 1) * kTilePixels + p) * corners[1];
+      }
+      store(to + tap * tap_pitch + p, sum);
     }
-  });
+  }
 }
 
 template <class Real>

@@ -35,8 +35,14 @@ class Sampler {
  private:
   using Int = IntOf<Real>;
 
-  template <int Rank, bool Bordered>
-  void locate_in(const Step& step);
+  // Some channels of the offset or the mask, for this tile.
+  struct Field {
+    const Real* data;
+    int64_t pitch;
+  };
+
+  template <int Rank>
+  void locate_in(const Step& step, Field offsets, Field masks);
   template <class Body>
   void with_shape(const Slice& slice, Body&& body) const;
 
@@ -52,7 +58,6 @@ class Sampler {
   Real* offsets_;  // [tap][axis]
   Real* masks_;    // [tap]
   Int* cells_;     // [tap]
-  Int* kept_;      // [tap]: without a border, a bit for each corner that counts
   Real* weights_;  // [tap][corner]; bit 0 of a corner is the last axis
 };
 

@@ -1,4 +1,4 @@
-// Where a deformable tap samples. CPU kernels run this on vectors of pixels, and CUDA kernels on scalars.
+// Where a deformable tap samples. It works on scalars, as CUDA kernels need, and on vectors of pixels.
 #pragma once
 
 #include <type_traits>
