@@ -14,7 +14,7 @@ from onnxshift import OnnxShiftError, lower, reference
 from onnxshift.cases import random_case, table
 from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import optimize_with_report
-from tests.forms import FORMS, case_of, kernel, run, session
+from tests.forms import FORMS, assert_right, case_of, kernel, run, session
 
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
 ONE_LEVEL = np.array([[3, 4]])
@@ -310,3 +310,21 @@ def test_a_custom_node_takes_in_the_softmax_and_the_reference_points(axis, is_ta
     left = {node.op_type for node in optimized.graph.node} - {"Reshape", "DeformAttention"}
     assert left == (set() if is_taken else {"Softmax"})
     assert relative_error(run(optimized, feeds, library=True), expected) < 1e-6
+
+
+@pytest.mark.parametrize("softmax", [0, 1])
+def test_the_body_inside_a_loop(softmax):
+    """There the runtime loses the output of an If that it folds, so the body has none."""
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 19, "ai.onnxshift": 1]>
+        g (float[1,12,1,1] value, float[1,1,1,2,2] locations, float[1,1,1,2] weights) => (float[1,1,1,1] y)
+        <int64 once = {{1}}, int64[1,2] levels = {{3, 4}}> {{
+            y = Loop(once, "") <body = turn (int64 i, bool go) => (bool on, float[1,1,1] z) {{
+                on = Identity(go) shares = Neg(weights)
+                z = ai.onnxshift.DeformAttention<softmax={softmax}>(value, levels, locations, shares)
+            }}>
+        }}""")
+    case = attend(
+        np.arange(12, dtype=np.float32), ONE_LEVEL, [(0.3, 0.6), (0.8, 0.1)], [1, 2], softmax=softmax
+    )
+    feeds = {"value": case.x, "locations": case.inputs[2], "weights": -case.inputs[3]}
+    assert_right(case, run(onnxshift.opset.attach(model), feeds)[0])

@@ -112,8 +112,10 @@ def _arithmetic(sizes: Sizes, opset: int, locations: ir.Value, weights: ir.Value
 def _logits(build: Builder, weights: ir.Value, points: int | None) -> ir.Value | None:
     """In the shape of `weights`, the input of a Softmax over all the points of a head."""
     reshape = producer(uncast(weights), "Reshape")
-    softmax = reshape and reshape.inputs[0] and producer(uncast(reshape.inputs[0]), "Softmax")
-    if reshape is None or softmax is None or (logits := softmax.inputs[0]) is None or not logits.shape:
+    if reshape is None or reshape.inputs[0] is None:
+        return None
+    softmax = producer(uncast(reshape.inputs[0]), "Softmax")
+    if softmax is None or (logits := softmax.inputs[0]) is None or not logits.shape:
         return None
     if (
         points is None

@@ -92,8 +92,8 @@ def DeformAttention(
     moved = moved + for_each_point(reference, 0.0, levels, level_count)
     positions = moved * gain + (gain * centred - 0.5 * (1.0 - aligned))
     shares = op.Flatten(widen(weights), axis=3)
-    if op.Constant(value_int=softmax) > 0:
-        shares = op.Softmax(shares, axis=1)
+    # Not an If: inside a subgraph, ONNX Runtime may lose its output while folding it.
+    shares = op.Where(op.Constant(value_int=softmax) > 0, op.Softmax(shares, axis=1), shares)
 
     # There is always a block, even for no rows. The last entry of `table` is zero.
     row_count = batch * queries * heads
