@@ -71,6 +71,17 @@ def test_a_session_gives_other_providers_their_convolutions_back():
     assert set(settings(for_gpu, "channels_last", "transpose_output", "mask_in_offset")) == {(0, 0, 0)}
 
 
+@pytest.mark.parametrize("tune", [False, None])
+def test_a_session_with_no_blocked_layout_keeps_the_file_s_forms(tune, monkeypatch):
+    monkeypatch.setattr("onnxshift.session.tuning.compiler.block_size", lambda _: None)
+    model = models.centernet_neck((1, 64, 11, 13), (64, 64))
+    result, feeds = onnxshift.optimize(model, target="cpu"), models.example_inputs(model)
+    running, _ = loaded(result, tune=tune)
+    assert counts(running) == counts(result)
+    got, expected = (session(each, library=True).run(None, feeds) for each in (running, result))
+    assert relative_error(got, expected) == 0
+
+
 @pytest.mark.parametrize(
     ("tail", "left"),
     [

@@ -22,7 +22,7 @@ from onnxshift.graph.read import is_op, producer, weight_bytes
 from onnxshift.graph.save import save_model
 from onnxshift.library import register
 from onnxshift.report import Report
-from onnxshift.rewrite import layout, lower_ir, optimize_ir
+from onnxshift.rewrite import cpu, layout, lower_ir, optimize_ir
 from onnxshift.rewrite.blur import STAYS_BLOCKED
 from onnxshift.rewrite.lowering.blur_pool import split_convolutions
 from onnxshift.rewrite.prepare import lost_layers
@@ -169,6 +169,8 @@ def _rewrite(model: ir.Model, target: Target, plan: _Plan, will_be_saved: bool) 
         return Report()
     with _overridable(model, plan.shared):
         report = optimize_ir(model, fuse_blocked=not plan.runs_blocked, fuse_convs=target.on_cpu)
+        if target.on_cpu and plan.why_not_tuned:
+            cpu.redo(model)
         if target.prefers_standard:
             lower_ir(model, target.has_deform_conv, use_bodies=not target.has_kernels)
     if not target.on_cpu:

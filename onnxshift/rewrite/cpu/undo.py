@@ -14,6 +14,8 @@ from onnxshift.rewrite.lowering.deform_conv import part_field
 from onnxshift.rewrite.lowering.emitter import Emitter
 from onnxshift.spec import DOMAIN
 
+WAS_FOR_CPU = "onnxshift.was_for_cpu"  # in `model.meta`
+
 
 def undo(model: ir.Model) -> bool:
     """Returns whether it changed anything. The shapes must then be inferred again."""
@@ -31,6 +33,7 @@ def undo(model: ir.Model) -> bool:
             set_input(node, 2, offset)
             set_input(node, 4, mask)
             set_attributes(node, mask_in_offset=0)
+    model.meta[WAS_FOR_CPU] = changed
     return changed
 
 

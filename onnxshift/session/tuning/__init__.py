@@ -10,6 +10,7 @@ import onnxruntime
 
 from onnxshift.graph.read import is_op, static_shape
 from onnxshift.graph.save import data_home
+from onnxshift.rewrite import cpu
 from onnxshift.rewrite.cpu import fields, neighbours
 from onnxshift.session.handover import discard, hand_over
 from onnxshift.session.keys import DATA_FOLDER
@@ -35,6 +36,7 @@ def tune(model: ir.Model, options: onnxruntime.SessionOptions) -> ir.Model:
     neighbours.apply(model)
     model.opset_imports[blocked.SESSION_DOMAIN] = 1
     if block is None:
+        cpu.redo(model)
         return model
     blocked.mark_outputs(model)
     # External data need not be copied, unless the options name a folder already, which cannot be changed.
