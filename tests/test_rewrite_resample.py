@@ -90,6 +90,14 @@ def test_a_transposed_blur_is_declined_with_a_reason(more, reason):
     assert ops == "ConvTranspose" and reason in reasons
 
 
+def test_a_tiny_tap_that_differs_is_not_taken_for_rounding():
+    """The first output reads that tap alone."""
+    w = binomial(4, 12)
+    w[2, 0, 0] *= 1.0002
+    model = build("y = ConvTranspose <group=4, strides=[2]> (x, w)", (1, 4, 5), w=w)
+    assert check(model) == ("ConvTranspose", "the channels do not share one separable filter")
+
+
 def test_the_screen_passes_a_learned_transposed_convolution_and_not_a_blur():
     learned, blurring = (build(transposed(), w=w) for w in (noise(4, 1, 4, 4), binomial(4, 4, 4)))
     assert screen(Parsed(learned.SerializeToString())) is not None

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# A tiny tap hardly counts in a norm, but an output may read nothing else. A computed tail is this far off.
+_TAP_ROUNDINGS = 64
+
 
 @dataclass(frozen=True)
 class Filter:
@@ -33,6 +36,7 @@ def factor(weights: np.ndarray, tolerance: float | None = None) -> Filter | None
     if not np.isfinite(weights).all() or not weights.any():
         return None
     precision = np.finfo(weights.dtype)
+    tap_tolerance = _TAP_ROUNDINGS * float(precision.eps) if tolerance is None else None
     if tolerance is None:
         tolerance = float(precision.eps) * (1 if weights.dtype == np.float16 else 4)
     rows = weights.reshape(len(weights), -1).astype(np.float64)
@@ -52,7 +56,9 @@ def factor(weights: np.ndarray, tolerance: float | None = None) -> Filter | None
             taps = [axis.astype(np.float32) for axis in taps]
             flat = functools.reduce(np.multiply.outer, taps, np.ones(1)).ravel()
             scale = (rows @ flat / (flat @ flat) if scaled else np.ones(len(rows))).astype(weights.dtype)
-            if (np.linalg.norm(rows - np.outer(scale, flat), axis=1) <= allowed).all():
+            fit = np.outer(scale, flat)
+            each_fits = tap_tolerance is None or np.allclose(fit, rows, tap_tolerance, underflow)
+            if each_fits and (np.linalg.norm(rows - fit, axis=1) <= allowed).all():
                 return Filter(taps, scale if scaled else None)
     return None
 
