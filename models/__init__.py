@@ -57,7 +57,7 @@ _BLURRED = ("resnetblur18", "resnetblur50", "efficientnet_blur_b0", "mobilenetv4
 _OURS = ("CenterNet-style neck", "BiRefNet-style pyramid", "The pyramid in the Gather form")
 HEADLINE = {
     "BigVGAN, 100 frames": _exported("transformers", "bigvgan"),
-    "Deformable DETR, 512 px": _exported("transformers", "detector", "deformable_detr", 512),
+    "Deformable DETR, 512 px": _exported("transformers", "detector", "deformable_detr", 512, True),
     "Mask2Former, 384 px": _exported("transformers", "mask2former"),
     "RT-DETR R18, 640 px": _exported("transformers", "rt_detr_r18"),
     "D-FINE, 640 px": _exported("transformers", "detector", "d_fine", 640),

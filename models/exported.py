@@ -27,7 +27,7 @@ def rt_detr_r18() -> onnx.ModelProto:
 
 
 def mask2former() -> onnx.ModelProto:
-    return _exported(from_transformers.mask2former, 3, 384, 384)
+    return _exported(from_transformers.mask2former, 3, 384, 384, dynamo=True)
 
 
 def bigvgan() -> onnx.ModelProto:
@@ -51,7 +51,7 @@ def deformable_resnet50() -> onnx.ModelProto:
 
 
 def _exported(build: Callable[[], nn.Module], *shape: int, dynamo: bool = False) -> onnx.ModelProto:
-    """The older exporter is several times faster, but cannot write every network."""
+    """The older exporter is several times faster, but not every network from it opens in stock ONNX Runtime."""
     torch.manual_seed(0)
     example = torch.randn(1, *shape)
     return export(randomize(build(), example), example, dynamo=dynamo)
