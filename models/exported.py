@@ -27,7 +27,17 @@ def rt_detr_r18() -> onnx.ModelProto:
 
 
 def mask2former() -> onnx.ModelProto:
-    return _exported(from_transformers.mask2former, 3, 384, 384, dynamo=True)
+    """Only the older exporter can write it. The float64 that it makes up would stop the peers."""
+    model = _exported(from_transformers.mask2former, 3, 384, 384)
+    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == onnx.TensorProto.DOUBLE:
+            attribute.i = onnx.TensorProto.FLOAT
+    for tensor in (*model.graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == onnx.TensorProto.DOUBLE:
+            narrow = onnx.numpy_helper.to_array(tensor).astype("float32")
+            tensor.CopyFrom(onnx.numpy_helper.from_array(narrow, tensor.name))
+    return model
 
 
 def bigvgan() -> onnx.ModelProto:
@@ -51,7 +61,7 @@ def deformable_resnet50() -> onnx.ModelProto:
 
 
 def _exported(build: Callable[[], nn.Module], *shape: int, dynamo: bool = False) -> onnx.ModelProto:
-    """The older exporter is several times faster, but not every network from it opens in stock ONNX Runtime."""
+    """The older exporter is several times faster, but stock ONNX Runtime refuses some of its files."""
     torch.manual_seed(0)
     example = torch.randn(1, *shape)
     return export(randomize(build(), example), example, dynamo=dynamo)
