@@ -97,3 +97,14 @@ def test_the_body_follows_an_edit_of_the_input_sizes(body):
     feeds = {"x": noise(1, 4, 12, 11).astype(np.float32)}
     assert optimized.functions
     assert relative_error(session(optimized).run(None, feeds), stock(model).run(None, feeds)) < 1e-6
+
+
+def test_nodes_that_differ_run_inside_a_loop():
+    body = """y = Loop(two, "", x)
+        <body = turn (int64 i, bool c, float[2,4,9,8] z) => (bool d, float[2,4,9,8] b) {
+        d = Identity(c) p = Pad<mode="wrap">(z, pads) a = Conv<group=4>(p, w) r = Relu(a)
+        q = Pad<mode="wrap">(r, pads) b = Conv<group=4>(q, w) }>"""
+    model = build(body, pads=[0, 0, 1, 1] * 2, two=2)
+    optimized = onnxshift.optimize(model)
+    assert optimized.functions
+    assert relative_error(session(optimized).run(None, {"x": X}), stock(model).run(None, {"x": X})) < 1e-6

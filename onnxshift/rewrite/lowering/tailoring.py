@@ -187,7 +187,7 @@ def embedder(source: ir.Model, exact: Collection[str] = ()) -> Callable[[ir.Mode
 
     def embed(model: ir.Model) -> ir.Model:
         def offer(callers: list[ir.Node]) -> ir.Function | None:
-            return None if callers[0].op_type in general else _tailor(callers, model.opset_imports[""])
+            return None if callers[0].op_type in general else _tailor(callers, model)
 
         if opset.has_our_nodes(model):
             opset.embed(model, has_deform_conv, offer)
@@ -196,7 +196,7 @@ def embedder(source: ir.Model, exact: Collection[str] = ()) -> Callable[[ir.Mode
     return embed
 
 
-def _tailor(callers: list[ir.Node], version: int) -> ir.Function | None:
+def _tailor(callers: list[ir.Node], model: ir.Model) -> ir.Function | None:
     """The body for these complete nodes of one op. None unless they have forms of one structure."""
     form = forms(standard=True).get(callers[0].op_type)
     if form is None:
@@ -206,7 +206,12 @@ def _tailor(callers: list[ir.Node], version: int) -> ir.Function | None:
     structure = recorded[0].structure()
     if results[0] is None or None in results or any(each.structure() != structure for each in recorded):
         return None
+    version = model.opset_imports[""]
     if max(recorder.opset for recorder in recorded) > version:
+        return None
+    # Inside a Loop, ONNX Runtime loses the result of an If that it folds, if a Shape reads that result.
+    needs_if = len({tuple(step.needed for step in each.steps) for each in recorded}) > 1
+    if needs_if and any(node.graph is not model.graph for node in callers):
         return None
     return _Writer(callers, recorded, version).function(results[0])
 
