@@ -1,5 +1,6 @@
 """Times the headline models beside the peers: `python -m benchmarks.networks [--only TEXT]`."""
 
+import contextlib
 from pathlib import Path
 
 import onnx
@@ -9,6 +10,7 @@ from benchmarks.engines import OPENVINO, OURS, STOCK, engines, in_openvino, read
 from benchmarks.tables import milliseconds, print_header, print_row
 from models import FOLDER, HEADLINE, headline_file, random_feeds
 from onnxshift.measure.error import relative_error
+from onnxshift.measure.runtime import RuntimeFailure, runtime_errors
 from onnxshift.measure.timing import take_turns
 
 DEFAULT = "OpenVINO's default precision"
@@ -24,10 +26,10 @@ def main(threads: int = 2, only: str = "", seconds: float = 1.5, folder: Path = 
         model = onnx.load(headline_file(name, folder))
         feeds = random_feeds(model)
         found = engines(model, feeds, threads, TOLERANCE)
-        if OPENVINO in found:
-            found[DEFAULT] = in_openvino(
-                read_in_openvino(model), list(feeds.values()), threads, float32=False
-            )
+        with contextlib.suppress(RuntimeFailure), runtime_errors():
+            default = in_openvino(read_in_openvino(model), list(feeds.values()), threads, float32=False)
+            default()
+            found[DEFAULT] = default
         expected = found[STOCK]()
         errors = {each: f"{relative_error(run(), expected):.0e}" for each, run in found.items()}
         times = take_turns(found, seconds)

@@ -14,7 +14,12 @@ def video_model(frames: int = 20, channels: int = 128, size: tuple[int, int] = (
     for index in range(frames):
         net.rng = np.random.default_rng(0)  # Every step draws the same weights, which are stored once.
         frame = net.node("Slice", video, np.array([index]), np.array([index + 1]), shape=shape)
-        x = frame if state is None else net.node("Add", frame, state)
+        # Random weights magnify a rounding at each step, so the state must fade for results to be comparable.
+        x = (
+            frame
+            if state is None
+            else net.node("Add", frame, net.node("Mul", state, np.array(0.1, np.float32)))
+        )
         x = net.deform_block(net.conv(x, channels, 3, activation="relu"), channels, offset_group=8)
         for _ in range(3):
             x = net.node(
