@@ -141,6 +141,16 @@ def test_a_stale_output_is_not_saved_and_decides_nothing():
         np.testing.assert_allclose(got, stock(model).run(None, feeds), atol=1e-5)
 
 
+def test_a_stale_output_does_not_become_the_size_of_a_reshape():
+    body = """p = Pad<mode="reflect">(x, pads) b = Conv<group=4>(p, w)
+              a = Reshape(b, flat) s = Shape(x) y = Reshape(a, s)"""
+    model = build(body, ("n", 4, 9, "w"), pads=ONE, flat=[0, 4, -1])
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [2, 4, 9, 8]))
+    feeds = {"x": noise(3, 4, 9, 5).astype(np.float32)}
+    (got,) = onnxshift.InferenceSession(model.SerializeToString()).run(None, feeds)
+    np.testing.assert_allclose(got, stock(model).run(None, feeds)[0], atol=1e-5, strict=True)
+
+
 @pytest.mark.parametrize("name", [row["name"] for row in INDEX if row["group"] == "traps"])
 def test_a_trap_is_right_in_every_form_and_element(name):
     path, sample = EXPORTS / f"{name}.onnx", np.load(EXPORTS / f"{name}.npz")

@@ -26,12 +26,11 @@ from onnxshift.rewrite import cpu, layout, lower_ir, optimize_ir
 from onnxshift.rewrite.blur import STAYS_BLOCKED
 from onnxshift.rewrite.lowering.blur_pool import split_convolutions
 from onnxshift.rewrite.prepare import lost_layers
+from onnxshift.rewrite.spelled_out.views import VIEWS
 from onnxshift.session import handover, keys, tuning
 from onnxshift.session.options import NO_LAYERS, Request, first_cause
 from onnxshift.session.providers import Target
 from onnxshift.session.runtime import config_entry
-
-_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 class Unusable(OnnxShiftError):
@@ -74,7 +73,7 @@ def _prepare(
     model = _load(request)
     plan = _plan(request, target, model, tuning_failure)
     # The runtime describes an output as its file does. Where nothing reads one, a stale size does no harm,
-    # unless the runtime merges a chain of reshapes into one that has this size.
+    # unless it comes from a view: the runtime merges a chain of those into one Reshape to that size.
     declared = {value.name: value.shape for value in model.graph.outputs if not value.uses()}
     was_ours = opset.has_our_nodes(model)
     try:
@@ -110,8 +109,7 @@ def _prepare(
 
 def _declare_outputs(model: ir.Model, shapes: dict[str | None, ir.Shape | None]) -> None:
     for value in model.graph.outputs:
-        last = producer(value, *_RESHAPES)
-        if not (last and producer(last.inputs[0], *_RESHAPES)):
+        if not producer(value, *VIEWS):
             value.shape = shapes.get(value.name) or value.shape
 
 

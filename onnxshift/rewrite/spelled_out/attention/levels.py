@@ -104,7 +104,7 @@ def _cut(sizes: Sizes, part: ir.Value, layout: Layout) -> _Cut:
     if is_op(node, "Split"):
         index, count = part.index(), len(node.outputs)
     else:
-        picked = sizes.listed(node, 1) or ()
+        picked: Any = sizes.listed(node, 1) or ()
         expect(len(picked) == 1 and isinstance(picked[0], int))
         index, count = picked[0], shape[at] if cutter is node else static_dim(input_at(cutter, 1), 0)
     place = None if is_op(node, "Gather") else cutter  # Two Splits may cut at different places.
