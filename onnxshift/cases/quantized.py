@@ -102,8 +102,9 @@ _UNEVEN = {"kernel": (3, 2), "strides": [2, 1], "dilations": [1, 3], "pads": [2,
 _CONV_ROWS = {
     **{name: _row((2, 7, 6, 5), 7, **activation) for name, activation in ACTIVATIONS.items()},
     "uneven": _row((2, 11, 9, 6), 5, bias=False, **_UNEVEN),
-    "wide": _row((1, 9, 13, 64), 83, constant=False),
+    "wide": _row((1, 9, 13, 64), 115, constant=False),
     "groups-of-6": _row((3, 2, 3, 30), 35, group=5, kernel=(1, 1)),
+    "depthwise": _row((1, 6, 7, 19), 19, group=19),
     "deepest": _row((1, 2, 2, 2**14), 2, kernel=(2, 2), pads=[0] * 4, extreme=True),
     "empty-batch": _row((0, 5, 6, 4), 3),
 }
@@ -115,7 +116,8 @@ _DEFORM_ROWS = {
     "wild-offsets": _row((1, 6, 7, 16), 5, wild=_WILD * 8),
     "xy-scaled": _row((1, 9, 8, 6), 4, offset_group=2, offset_order="xy", offset_scale=-0.7, **_UNEVEN),
     "groups-cross": _row((1, 5, 4, 60), 34, group=2, offset_group=3, mask=False),
-    "depthwise": _row((1, 6, 7, 40), 40, group=40, offset_group=2),
+    "depthwise": _row((1, 6, 7, 32), 32, group=32, offset_group=2, offset_order="xy", kernel=(2, 3)),
+    "thin-groups": _row((1, 6, 7, 40), 40, group=40, offset_group=4),
     "tiny-images": _row((53, 2, 3, 18), 20, sigma=0.7),
 }
 _BLUR_ROWS = {

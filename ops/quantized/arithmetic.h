@@ -31,22 +31,20 @@ ONNXSHIFT_SHARED auto gain_of(Real mask, float gain) {
   return nearest(clamped(scaled == scaled ? scaled : Real{}, -kMaxGain, kMaxGain));
 }
 
-// One axis of an output pixel. Positions count from a border of one pixel, and stop at the border.
-struct Anchor {
-  ONNXSHIFT_SHARED Anchor(const DeformAxis& axis, int output)
-      : centre((output * axis.stride - axis.pad + axis.dilation * (axis.kernel - 1) / 2 + 1) * kPixel),
-        low(float(-centre)),
-        high(float((axis.size + 1) * kPixel - centre)) {}
+// Positions count from a border of one pixel. This is the centre of an output's window.
+ONNXSHIFT_SHARED int centre_of(const DeformAxis& axis, int output) {
+  return (output * axis.stride - axis.pad + axis.dilation * (axis.kernel - 1) / 2 + 1) * kPixel;
+}
 
-  // `moved` is the offset plus the tap's distance from the kernel's centre.
-  template <class Real>
-  ONNXSHIFT_SHARED auto position(Real moved, float offset_scale) const {
-    return nearest(clamped(moved * (offset_scale * kPixel), low, high)) + centre;
-  }
-
-  int centre;
-  float low, high;
-};
+// `moved` is the offset plus the tap's lead. A position stops at the border, where only the border has
+// weight.
+template <class Real, class Int>
+ONNXSHIFT_SHARED Int position_of(Real moved, float offset_scale, Int centre, int size) {
+  const Int far = (size + 1) * kPixel - Int{};
+  Int position = nearest(clamped(moved * (offset_scale * kPixel), -0x1p30f, 0x1p30f)) + centre;
+  position = position > 0 ? position : Int{};
+  return position < far ? position : far;
+}
 
 // A tap's distance from the kernel's centre.
 ONNXSHIFT_SHARED float lead_of(const DeformAxis& axis, int tap) {

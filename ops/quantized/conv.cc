@@ -29,7 +29,8 @@ class Convolution {
         scales_(problem.rescaling, geometry_.filters, shared_),
         row_bytes_(problem.samples() * plan.width),
         starts_(shared_.take<int>(geometry_.filters + L)) {
-    const int zero_point = problem.sample_zero_point - (plan.depths_a_word == 4 ? kByteShift : 0);
+    const int zero_point =
+        problem.sample_zero_point - (plan.depths_a_word == 4 && !plan.depthwise ? kByteShift : 0);
     for (int64_t f = 0; f < geometry_.filters; ++f) starts_[f] = -zero_point * plan.weight_sums[f];
     store(starts_ + geometry_.filters, Vec<int>{});
     if (geometry_.offset) sampler_.emplace(problem, plan.width, shared_);
@@ -73,20 +74,21 @@ class Convolution {
   void run_task(int64_t pixel, int pixels, int64_t first_strip, int64_t end_strip, Scratch& scratch) const {
     uint8_t* const panel = scratch.take<uint8_t>(pixels * row_bytes_ + kPanelSlack);
     int* const sums = scratch.take<int>(pixels * kStripWidth<int>);
-    const bool gathers = plan_.sections.size() > 1, converts = plan_.depths_a_word == 2 || kByteShift;
+    const bool gathers = plan_.sections.size() > 1 && !plan_.depthwise;
+    const bool converts = (plan_.depths_a_word == 2 || kByteShift) && !plan_.depthwise;
     const int64_t staged = int64_t{pixels} * plan_.depth + kPanelSlack;
     uint8_t* const gathered = gathers ? scratch.take<uint8_t>(staged) : nullptr;
     void* const converted = converts ? scratch.take_bytes(staged, 4 / plan_.depths_a_word) : nullptr;
     Lookahead lookahead;
     if (sampler_) {
-      sampler_->sample(pixel, pixels, panel, scratch);
+      sampler_->queue(pixel + pixels, pixels, lookahead);
+      sampler_->sample(pixel, pixels, panel, scratch, lookahead);
     } else {
       copy_windows(problem_, plan_.width, pixel, pixels, panel);
     }
     const int64_t output_bytes = geometry_.filters * (sampler_ ? 1 : sizeof(float));
     if (end_strip - first_strip == int64_t(plan_.strips.size()))
       lookahead.add(y_, pixel * output_bytes, pixels * output_bytes);
-    if (sampler_) sampler_->queue(pixel + pixels, pixels, lookahead);
 
     const void* left = nullptr;
     for (int64_t s = first_strip; s < end_strip; ++s) {
@@ -98,10 +100,15 @@ class Convolution {
         if (converts)
           left = convert_rows(static_cast<const uint8_t*>(left), int64_t{pixels} * section.depth, converted);
       }
+      if (plan_.depthwise) {
+        multiply_channels(strip, panel + section.runs.front().start, pixels, sums);
 #ifdef ONNXSHIFT_FOUR_BYTES
-      if (plan_.depths_a_word == 4) multiply_strip<FourBytes>(strip, left, pixels, sums, lookahead);
+      } else if (plan_.depths_a_word == 4) {
+        multiply_strip<FourBytes>(strip, left, pixels, sums, lookahead);
 #endif
-      if (plan_.depths_a_word == 2) multiply_strip<TwoShorts>(strip, left, pixels, sums, lookahead);
+      } else {
+        multiply_strip<TwoShorts>(strip, left, pixels, sums, lookahead);
+      }
       write(strip, sums, pixel, pixels);
     }
   }
@@ -147,6 +154,24 @@ class Convolution {
     }
   }
 
+  void multiply_channels(const Strip& strip, const uint8_t* samples, int pixels, int* sums) const {
+    const int32_t* const weights = plan_.weights.data() + strip.weights_at;
+    const int64_t row = row_bytes_, width = plan_.width, taps = geometry_.taps;
+    const Vec<int> start = load(starts_ + strip.filter);
+    for_each_register_tile(pixels, 1, [&](int first, auto rows, auto) {
+      RegisterTile<int, rows, 1> tile;
+      tile.each([&](int, int, Vec<int>& sum) ONNXSHIFT_LAMBDA { sum = start; });
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const uint8_t* from = samples + first * row + tap * width;
+        const Vec<int16_t> weight = Vec<int16_t>(load(weights + tap * L));
+        tile.each([&](int i, int, Vec<int>& sum) ONNXSHIFT_LAMBDA {
+          sum += pair_products(Vec<int16_t>(load_bytes(from + i * row)), weight);
+        });
+      }
+      tile.each([&](int i, int, Vec<int>& sum) ONNXSHIFT_LAMBDA { store(sums + (first + i) * L, sum); });
+    });
+  }
+
   void write(const Strip& strip, const int* sums, int64_t pixel, int pixels) const {
     const ChannelScales scales = scales_;
     const int64_t row = geometry_.filters, filter = strip.filter, pitch = strip.vectors * L;
@@ -165,6 +190,18 @@ class Convolution {
                          });
     }
     const uint8_t flip = problem_.flip;
+    if (filters == kVectorBytes && scales.rescaling.activation.slope == 1) {
+      uint8_t* const y = static_cast<uint8_t*>(y_) + pixel * row + filter;
+      for (int p = 0; p < pixels; ++p) {
+        Vec<int> bytes[4];
+        unroll<4>([&](auto v) ONNXSHIFT_LAMBDA {
+          bytes[v] = round_output<false>(scales.steps(load(sums + p * pitch + v * L), filter + v * L),
+                                         scales.rescaling);
+        });
+        store(y + p * row, low_bytes(bytes) ^ flip);
+      }
+      return;
+    }
     with_constant<0, 1>(scales.rescaling.activation.slope != 1, [&](auto leaks) ONNXSHIFT_LAMBDA {
       each_vector(static_cast<uint8_t*>(y_), [&](uint8_t* to, Vec<float> steps, int left) ONNXSHIFT_LAMBDA {
         store_bytes(to, round_output<decltype(leaks)::value>(steps, scales.rescaling), flip, left);

@@ -90,10 +90,12 @@ ONNXSHIFT_DEVICE int sample_at(const QuantizedConvProblem& problem, int64_t pixe
                          (geometry.xy_order ? j * down.kernel + i : tap);
   const float* offset =
       static_cast<const float*>(geometry.offset) + pixel * geometry.offset_layout.channels + 2 * sample;
-  const int y =
-      Anchor(down, row).position(offset[geometry.xy_order] + lead_of(down, i), geometry.offset_scale);
-  const int x =
-      Anchor(across, column).position(offset[!geometry.xy_order] + lead_of(across, j), geometry.offset_scale);
+  const auto position = [&](const DeformAxis& axis, int output, int index, int component) {
+    return position_of(offset[component] + lead_of(axis, index), geometry.offset_scale,
+                       centre_of(axis, output), axis.size);
+  };
+  const int y = position(down, row, i, geometry.xy_order),
+            x = position(across, column, j, !geometry.xy_order);
   const int top = (y >> kPixelBits) - 1, left = (x >> kPixelBits) - 1;
   const Corners<int> weights(y, x);
   const int blend = weights.top_left * pixel_at(problem, image, top, left, channel) +

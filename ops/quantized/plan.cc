@@ -1,6 +1,7 @@
 #include "quantized/plan.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "deform_conv/sampling.h"
 #include "simd/gemm.h"
@@ -30,19 +31,32 @@ WeightSource IntegerPlan::source(const DeformProblem& problem, bool dot_product)
 }
 
 IntegerPlan::IntegerPlan(const DeformProblem& problem, bool dot_product, Runtime& runtime)
-    : depths_a_word(dot_product ? 4 : 2), width(padded_width(problem)), weight_sums(problem.filters) {
+    : depths_a_word(dot_product ? 4 : 2),
+      width(padded_width(problem)),
+      depthwise(problem.group == problem.channels && problem.group == problem.filters &&
+                (problem.offset_group == 1 || problem.channels / problem.offset_group % L == 0)),
+      weight_sums(problem.filters) {
   const int64_t sharing = std::max<int64_t>(L / (problem.filters / problem.group), 1);
   for (int64_t group = 0; group < problem.group; group += sharing)
     add_section(problem, group, std::min(group + sharing, problem.group));
   weights = AlignedArray<int32_t>(words);
   constexpr int64_t kWordsATask = 16 << 10;
-  const int64_t count = strips.size();
-  parallel_ranges(runtime, count, count * kWordsATask / words,
-                  [&](int64_t begin, int64_t end, Scratch& scratch) {
-                    for (int64_t s = begin; s < end; ++s, scratch.rewind())
-                      dot_product ? pack<int8_t>(problem, strips[s], scratch)
-                                  : pack<int16_t>(problem, strips[s], scratch);
-                  });
+  const int64_t count = strips.size(), size = problem.channels / problem.group * problem.taps;
+  parallel_ranges(
+      runtime, count, count * kWordsATask / words, [&](int64_t begin, int64_t end, Scratch& scratch) {
+        for (int64_t s = begin; s < end; ++s, scratch.rewind()) {
+          const Strip& strip = strips[s];
+          for (int64_t f = strip.filter; f < strip.filter + strip.filters; ++f) {
+            const int8_t* filter = static_cast<const int8_t*>(problem.weights) + f * size;
+            weight_sums[f] = std::accumulate(filter, filter + size, 0);
+          }
+          if (depthwise) {
+            pack_depthwise(problem, strip);
+          } else {
+            dot_product ? pack<int8_t>(problem, strip, scratch) : pack<int16_t>(problem, strip, scratch);
+          }
+        }
+      });
 }
 
 void IntegerPlan::add_section(const DeformProblem& problem, int64_t first_group, int64_t end_group) {
@@ -69,9 +83,18 @@ void IntegerPlan::add_section(const DeformProblem& problem, int64_t first_group,
     const int count = int(ceil_div(vectors, left));
     strips.push_back({int64_t(sections.size()) - 1, filter, words,
                       int(std::min<int64_t>(count * L, end_filter - filter)), count});
-    words += int64_t{section.depth} / depths_a_word * count * L;
+    words += int64_t{depthwise ? problem.taps : section.depth / depths_a_word} * count * L;
     filter += count * L;
     vectors -= count;
+  }
+}
+
+void IntegerPlan::pack_depthwise(const DeformProblem& problem, const Strip& strip) {
+  const int8_t* from = static_cast<const int8_t*>(problem.weights) + strip.filter * problem.taps;
+  int32_t* to = weights.data() + strip.weights_at;
+  for (int t = 0; t < problem.taps; ++t) {
+    const int tap = describe_tap(problem, t).in_weights;
+    for (int f = 0; f < L; ++f) *to++ = f < strip.filters ? from[f * problem.taps + tap] : 0;
   }
 }
 
@@ -101,9 +124,6 @@ void IntegerPlan::pack(const DeformProblem& problem, const Strip& strip, Scratch
     const int64_t filter = strip.filter + f;
     from[f] = static_cast<const int8_t*>(problem.weights) + filter * size;
     first[f] = filter / (problem.filters / problem.group) * size;
-    int sum = 0;
-    for (int64_t i = 0; i < size; ++i) sum += from[f][i];
-    weight_sums[filter] = sum;
   }
   // A few depths at a time, so that the words being written stay in cache.
   constexpr int kBlock = 256;

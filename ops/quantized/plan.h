@@ -36,6 +36,8 @@ struct IntegerPlan {
 
   int depths_a_word;  // 4 with the dot product, and else 2
   int64_t width;      // an offset group's channels, padded
+  // Each section is then one vector of channels, with a weight in each word, and there is no matrix product.
+  bool depthwise;
   std::vector<Section> sections;
   std::vector<Strip> strips;
   int depth = 0;  // of the deepest section
@@ -45,6 +47,7 @@ struct IntegerPlan {
 
  private:
   void add_section(const DeformProblem& problem, int64_t first_group, int64_t end_group);
+  void pack_depthwise(const DeformProblem& problem, const Strip& strip);
   template <class Weight>
   void pack(const DeformProblem& problem, const Strip& strip, Scratch& scratch);
 };

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int L = kLanes<int>, V = kVectorBytes;
 constexpr int64_t kCopiedBytes = 4 << 20;  // of small images at a time, so that they are still in cache
-constexpr int64_t kLocatedSamples = 256;   // at a time
+constexpr int64_t kLocatedSamples = 288;   // at a time
 
 // Each of the first lanes, `Times` times over.
 template <int Times>
@@ -18,13 +18,13 @@ struct Repeat {
   static constexpr int source(int lane) { return lane / Times; }
 };
 
-// Undoes what `saturate` does to the order of its runs of 8 bytes.
-struct Unpacked {
-  static constexpr int source(int lane) { return lane % (V / 16) * 2 + lane / (V / 16); }
-};
-
 // Both halves of each lane become its low half, which is all that it has.
 ONNXSHIFT_INLINE Vec<unsigned> twice(Vec<int> low) { return Vec<unsigned>(low) | Vec<unsigned>(low) << 16; }
+
+// It may write up to a vector past the end.
+ONNXSHIFT_INLINE void copy_floats(float* to, const float* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += L) store(to + i, load_up_to(from + i, count - i));
+}
 
 }  // namespace
 
@@ -68,22 +68,29 @@ ByteSampler::ByteSampler(const QuantizedConvProblem& problem, int64_t width, Scr
       image_step_((problem.geometry.axes[1].size + 2) * row_step_),
       most_images_(
           std::clamp<int64_t>(kCopiedBytes / (2 * pitch_ * problem.geometry.offset_group) / image_step_, 1,
-                              problem.geometry.batch)) {
+                              problem.geometry.batch)),
+      longest_run_(
+          std::clamp<int64_t>(kLocatedSamples / problem.samples(), 1, problem.geometry.axes[2].output)) {
   const DeformProblem& geometry = problem.geometry;
   cells_ = scratch.take<uint8_t>(
       checked_product({geometry.offset_group * most_images_ * image_step_ + 2, 2 * pitch_}));
-  const int64_t samples = round_up(problem.samples(), L);
-  leads_ = scratch.take<float>(2 * samples);
-  first_cells_ = scratch.take<int>(samples);
-  std::fill_n(leads_, 2 * samples, 0.f);
-  std::fill_n(first_cells_, samples, 0);
+  const int64_t vectors = ceil_div(longest_run_ * problem.samples(), L);
+  steps_ = scratch.take<Steps>(vectors);
+  steps_[vectors - 1] = {};
+  const DeformAxis &down = geometry.axes[1], &across = geometry.axes[2];
   for (int t = 0; t < geometry.taps; ++t) {
-    const int tap = describe_tap(geometry, t).in_weights, columns = geometry.axes[2].kernel;
-    for (int64_t g = 0, s = t; g < geometry.offset_group; ++g, s += geometry.taps) {
-      float* const leads = leads_ + s / L * 2 * L + s % L;
-      leads[0] = lead_of(geometry.axes[1], tap / columns);
-      leads[L] = lead_of(geometry.axes[2], tap % columns);
-      first_cells_[s] = int(g * most_images_ * image_step_);
+    const int tap = describe_tap(geometry, t).in_weights;
+    const float lead_down = lead_of(down, tap / across.kernel),
+                lead_across = lead_of(across, tap % across.kernel);
+    uint64_t s = t;
+    for (int pixel = 0; pixel < longest_run_; ++pixel) {
+      for (int64_t g = 0; g < geometry.offset_group; ++g, s += geometry.taps) {
+        Steps& steps = steps_[s / L];
+        steps.lead_down[s % L] = lead_down;
+        steps.lead_across[s % L] = lead_across;
+        steps.centre[s % L] = pixel * across.stride * kPixel;
+        steps.first_cell[s % L] = int(g * most_images_ * image_step_);
+      }
     }
   }
 }
@@ -149,62 +156,48 @@ void ByteSampler::fill_row(uint8_t* to, const uint8_t* top, const uint8_t* botto
 ByteSampler::Cursor ByteSampler::cursor_at(int64_t pixel) const {
   const DeformProblem& geometry = problem_.geometry;
   const int64_t pixels = geometry.y_layout.pixels, columns = geometry.axes[2].output;
-  return {pixel, int((pixel / pixels - first_image_) * image_step_), int(pixel % pixels / columns),
+  return {int((pixel / pixels - first_image_) * image_step_), int(pixel % pixels / columns),
           int(pixel % columns)};
 }
 
-// Vectors run along a pixel's samples. Their spare lanes find some cell too, until the next pixel's replace
-// it.
+// The samples of a run of pixels. A vector's spare lanes find some cell too.
 template <bool Logits>
-void ByteSampler::locate(Cursor& cursor, int pixels, const Located& located) const {
+void ByteSampler::locate(const Cursor& at, int64_t count, const float* offsets, const float* masks,
+                         const Located& located) const {
   const DeformProblem& geometry = problem_.geometry;
-  const DeformAxis down = geometry.axes[1], across = geometry.axes[2];
-  const int64_t samples = problem_.samples(), all = geometry.batch * geometry.y_layout.pixels;
-  const int64_t offset_pitch = geometry.offset_layout.channels, mask_pitch = geometry.mask_layout.channels;
-  const int64_t logits_at = geometry.mask_logits_at;
-  const auto *offsets = static_cast<const float*>(geometry.offset),
-             *masks = static_cast<const float*>(geometry.mask);
-  const auto read = [](const float* tensor, int64_t at, int64_t size) ONNXSHIFT_LAMBDA {
-    if (__builtin_expect(at + L <= size, 1)) return load(tensor + at);
-    return at < size ? load_first(tensor + at, int(size - at)) : Vec<float>{};
-  };
-  const float scale = geometry.offset_scale, gain = problem_.gain, *leads = leads_;
+  const int height = geometry.axes[1].size, width = geometry.axes[2].size;
+  const Vec<int> down = splat(centre_of(geometry.axes[1], at.row)),
+                 across = splat(centre_of(geometry.axes[2], at.column));
+  const float scale = geometry.offset_scale, gain = problem_.gain;
   const bool xy_order = geometry.xy_order;
-  const int row_step = row_step_, image_step = image_step_, *first_cells = first_cells_;
+  const int row_step = row_step_, first_cell = at.first_cell;
   const Located to = located;
-  Cursor at = cursor;
-  for (int64_t base = 0; base < pixels * samples; base += samples, ++at.pixel) {
-    const Anchor vertical(down, at.row), horizontal(across, at.column);
-    for (int64_t s = 0; s < samples; s += L) {
-      const int64_t first = at.pixel * offset_pitch + 2 * s;
-      const Vec<float> a = read(offsets, first, all * offset_pitch),
-                       b = read(offsets, first + L, all * offset_pitch);
-      Vec<float> dy = shuffle<Alternate<0>, float>(a, b), dx = shuffle<Alternate<1>, float>(a, b);
-      if (__builtin_expect(xy_order, 0)) std::swap(dy, dx);
-      const Vec<int> y = vertical.position(dy + load(leads + 2 * s), scale);
-      const Vec<int> x = horizontal.position(dx + load(leads + 2 * s + L), scale);
-      store(to.cells + base + s,
-            (y >> kPixelBits) * row_step + (x >> kPixelBits) + load(first_cells + s) + at.first_cell);
-      // A signed byte holds -128 but not 128. So the weights are negated, and the gain too.
-      const Corners<Vec<int>> weights(y, x);
-      store(to.left + base + s, Vec<int>(-Vec<uint8_t>(twice(weights.top_left | weights.bottom_left << 8))));
-      store(to.right + base + s,
-            Vec<int>(-Vec<uint8_t>(twice(weights.top_right | weights.bottom_right << 8))));
-      Vec<float> mask =
-          masks ? read(masks, at.pixel * mask_pitch + logits_at + s, all * mask_pitch) : splat(1.f);
-      if constexpr (Logits) mask = rational_sigmoid(mask);
-      store(to.gains + base + s, Vec<int>(twice(gain_of(mask, -gain) & 0xffff)));
-    }
-    if (++at.column == across.output) at.column = 0, ++at.row;
-    if (at.row == down.output) at.row = 0, at.first_cell += image_step;
+  const Steps* steps = steps_;
+  for (int64_t s = 0; s < count; s += L, ++steps) {
+    const int64_t left = 2 * (count - s);
+    const Vec<float> a = load_up_to(offsets + 2 * s, left),
+                     b = left > L ? load_up_to(offsets + 2 * s + L, left - L) : a;
+    Vec<float> dy = shuffle<Alternate<0>, float>(a, b), dx = shuffle<Alternate<1>, float>(a, b);
+    if (__builtin_expect(xy_order, 0)) std::swap(dy, dx);
+    const Vec<int> y = position_of(dy + load(steps->lead_down), scale, down, height);
+    const Vec<int> x = position_of(dx + load(steps->lead_across), scale, across + load(steps->centre), width);
+    store(to.cells + s,
+          (y >> kPixelBits) * row_step + (x >> kPixelBits) + (load(steps->first_cell) + first_cell));
+    // A signed byte holds -128 but not 128. So the weights are negated, and the gain too.
+    const Corners<Vec<int>> weights(y, x);
+    store(to.left + s, Vec<int>(-Vec<uint8_t>(twice(weights.top_left | weights.bottom_left << 8))));
+    store(to.right + s, Vec<int>(-Vec<uint8_t>(twice(weights.top_right | weights.bottom_right << 8))));
   }
-  store(to.cells + pixels * samples, Vec<int>{});  // a blend of narrow samples runs on to a whole vector
-  cursor = at;
+  for (int64_t s = 0; s < count; s += L) {
+    Vec<float> mask = masks ? load_up_to(masks + s, count - s) : splat(1.f);
+    if constexpr (Logits) mask = rational_sigmoid(mask);
+    store(to.gains + s, Vec<int>(twice(gain_of(mask, -gain) & 0xffff)));
+  }
 }
 
 // A Width of 0 is any that is more than half a vector.
 template <int Width>
-void ByteSampler::blend(const Located& located, int64_t count, uint8_t* to) const {
+void ByteSampler::blend(const Located& located, int64_t count, uint8_t* to, Lookahead& lookahead) const {
   const uint8_t* const image = cells_;
   const Vec<int16_t> centre = splat(int16_t(problem_.x_zero_point * kPixel)),
                      zero_point = splat(int16_t(problem_.sample_zero_point));
@@ -241,26 +234,44 @@ void ByteSampler::blend(const Located& located, int64_t count, uint8_t* to) cons
                  load_runs<kCell>([&](int i) ONNXSHIFT_LAMBDA { return from[i] + kCell; }),
                  spread(located.left), spread(located.right), spread(located.gains));
     };
+    // Narrow samples have so many offsets that the product alone is too short to fetch them all.
+    constexpr int kSamplesPerFetch = 32;
     for (int64_t s = 0; s < count; s += 2 * kSamples) {
+      if (s % kSamplesPerFetch == 0 && !lookahead.empty()) lookahead.fetch_next();
       const Vec<int64_t> runs = Vec<int64_t>(saturate(half(s), half(s + kSamples)));
-      store(to + s * Width, Vec<uint8_t>(shuffle<Unpacked, int64_t>(runs, runs)));
+      store(to + s * Width, Vec<uint8_t>(shuffle<Unpacked<2>, int64_t>(runs, runs)));
     }
   }
 }
 
-void ByteSampler::sample(int64_t first_pixel, int pixels, uint8_t* panel, Scratch& scratch) const {
-  const int64_t samples = problem_.samples(), most = std::max<int64_t>(kLocatedSamples / samples, 1);
-  const int64_t pitch = round_up(most * samples, L) + 2 * L;
+void ByteSampler::sample(int64_t first_pixel, int pixels, uint8_t* panel, Scratch& scratch,
+                         Lookahead& lookahead) const {
+  const DeformProblem& geometry = problem_.geometry;
+  const int64_t samples = problem_.samples(), pitch = round_up(longest_run_ * samples, L) + L;
   int* const words = scratch.take<int>(4 * pitch);
   const Located located{words, words + pitch, words + 2 * pitch, words + 3 * pitch};
-  Cursor cursor = cursor_at(first_pixel);
-  for (int64_t p = 0; p < pixels; p += most) {
-    const int count = int(std::min(most, pixels - p));
-    problem_.geometry.mask_logits_at ? locate<true>(cursor, count, located)
-                                     : locate<false>(cursor, count, located);
-    with_constant<4, 8, 16, 32, 0>(width_ > V / 2 ? 0 : width_, [&](auto width) {
-      blend<width>(located, count * samples, panel + p * samples * width_);
-    });
+  float* const parted = geometry.mask_logits_at ? scratch.take<float>(3 * pitch) : nullptr;
+  Cursor at = cursor_at(first_pixel);
+  for (int64_t pixel = first_pixel, end = pixel + pixels, run; pixel < end; pixel += run) {
+    run = std::min({longest_run_, end - pixel, int64_t{geometry.axes[2].output - at.column}});
+    const int64_t count = run * samples;
+    const float* offsets =
+        static_cast<const float*>(geometry.offset) + pixel * geometry.offset_layout.channels;
+    if (parted) {
+      for (int64_t p = 0; p < run; ++p, offsets += 3 * samples) {
+        copy_floats(parted + 2 * p * samples, offsets, 2 * samples);
+        copy_floats(parted + 2 * pitch + p * samples, offsets + 2 * samples, samples);
+      }
+      locate<true>(at, count, parted, parted + 2 * pitch, located);
+    } else {
+      const float* masks = static_cast<const float*>(geometry.mask);
+      locate<false>(at, count, offsets, masks ? masks + pixel * samples : nullptr, located);
+    }
+    with_constant<4, 8, 16, 32, 0>(width_ > V / 2 ? 0 : width_,
+                                   [&](auto width) { blend<width>(located, count, panel, lookahead); });
+    panel += count * width_;
+    if ((at.column += int(run)) == geometry.axes[2].output) at.column = 0, ++at.row;
+    if (at.row == geometry.axes[1].output) at.row = 0, at.first_cell += image_step_;
   }
 }
 
@@ -274,7 +285,7 @@ void ByteSampler::queue(int64_t first_pixel, int pixels, Lookahead& lookahead) c
   if (geometry.mask && !geometry.mask_logits_at) queue_field(geometry.mask, geometry.mask_layout);
 
   // Earlier tiles have read the rows above. This is the one that offsets of a few pixels reach first.
-  constexpr int kReach = 5;
+  constexpr int kReach = 7;
   const DeformAxis &down = geometry.axes[1], &across = geometry.axes[2];
   const Cursor at = cursor_at(first_pixel);
   const int64_t row = at.row * down.stride - down.pad + (down.kernel - 1) * down.dilation + kReach;

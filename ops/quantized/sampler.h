@@ -24,7 +24,7 @@ class ByteSampler {
   int64_t most_images() const { return most_images_; }
   // Copies these images of the input, for the calls below.
   void fill(int64_t first_image, int64_t images, Runtime& runtime);
-  void sample(int64_t first_pixel, int pixels, uint8_t* panel, Scratch& scratch) const;
+  void sample(int64_t first_pixel, int pixels, uint8_t* panel, Scratch& scratch, Lookahead& lookahead) const;
   // Queues what sampling these pixels is likely to read.
   void queue(int64_t first_pixel, int pixels, Lookahead& lookahead) const;
 
@@ -35,25 +35,29 @@ class ByteSampler {
   };
   // An output pixel.
   struct Cursor {
-    int64_t pixel;
     int first_cell, row, column;
+  };
+  // What a vector of samples adds to its offsets, counted from the first pixel of a run along a row.
+  struct Steps {
+    float lead_down[kLanes<float>], lead_across[kLanes<float>];
+    int centre[kLanes<int>], first_cell[kLanes<int>];
   };
 
   void fill_row(uint8_t* to, const uint8_t* top, const uint8_t* bottom) const;
   Cursor cursor_at(int64_t pixel) const;
   template <bool Logits>
-  void locate(Cursor& cursor, int pixels, const Located& located) const;
+  void locate(const Cursor& at, int64_t count, const float* offsets, const float* masks,
+              const Located& located) const;
   template <int Width>
-  void blend(const Located& located, int64_t count, uint8_t* to) const;
+  void blend(const Located& located, int64_t count, uint8_t* to, Lookahead& lookahead) const;
 
   const QuantizedConvProblem& problem_;
   const int64_t width_, pitch_;  // channels in a sample of the panel, and in a cell
   const int row_step_, image_step_;
-  const int64_t most_images_;
+  const int64_t most_images_, longest_run_;
   int64_t first_image_ = 0;
   uint8_t* cells_;
-  float* leads_;      // for each offset channel of a pixel, in vectors of rows and of columns
-  int* first_cells_;  // of each sample's offset group
+  Steps* steps_;
 };
 
 ONNXSHIFT_TARGET_END

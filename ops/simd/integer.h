@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "simd/vec.h"
+#include "simd/shuffle.h"
 
 #if defined(ONNXSHIFT_AVX512)
 #define ONNXSHIFT_X86(name, a, b) _mm512_##name(__m512i(a), __m512i(b))
@@ -115,6 +115,14 @@ ONNXSHIFT_INLINE Vec<uint8_t> saturate(Vec<int16_t> a, Vec<int16_t> b) {
 #endif
 }
 
+// Puts in order the lanes of a vector whose each 16 bytes hold a lane from each of `Sources` vectors.
+template <int Sources>
+struct Unpacked {
+  static constexpr int source(int lane) {
+    return lane % (kVectorBytes / 16) * Sources + lane / (kVectorBytes / 16);
+  }
+};
+
 // In each 16 bytes, the low (0) or high (1) halves of `a` and `b`, interleaved.
 template <int High>
 ONNXSHIFT_INLINE Vec<uint8_t> zip(Vec<uint8_t> a, Vec<uint8_t> b) {
@@ -209,6 +217,20 @@ ONNXSHIFT_INLINE void store_bytes(uint8_t* to, Vec<int> values, uint8_t flip, in
   uint8_t lanes[kLanes<int>];
   store(lanes, bytes);
   copy_few<kLanes<int> / 2>(to, lanes, int(remaining));
+}
+
+// Four vectors of values from 0 to 255, as one of bytes.
+ONNXSHIFT_INLINE Vec<uint8_t> low_bytes(const Vec<int> (&values)[4]) {
+#if defined(ONNXSHIFT_X86)
+  const Vec<int> runs = Vec<int>(saturate(Vec<int16_t>(ONNXSHIFT_X86(packs_epi32, values[0], values[1])),
+                                          Vec<int16_t>(ONNXSHIFT_X86(packs_epi32, values[2], values[3]))));
+  return Vec<uint8_t>(shuffle<Unpacked<4>, int>(runs, runs));
+#else
+  uint8_t bytes[kVectorBytes];
+  unroll<4>([&](auto v)
+                ONNXSHIFT_LAMBDA { store_bytes(bytes + v * kLanes<int>, values[v], 0, kLanes<int>); });
+  return load(bytes);
+#endif
 }
 
 // To the nearest integer, which must fit; ties go to the even one.
