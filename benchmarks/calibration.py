@@ -70,8 +70,8 @@ def study(name: str, path: Path, photographs: Path) -> None:
 
 
 def main(photographs: Path, only: str = "") -> None:
-    same = [f"Same class: {form}" for form in (f"moved {_MAX_SHIFT} px", "blurred", "calibrated")]
-    print_header("Model", "Confident", *same, "Jitter: blurred", "Jitter: calibrated")
+    same = f"Original, moved {_MAX_SHIFT} px", "Blurred", "Calibrated"
+    print_header("Model", "Confident", *same, "Jitter, blurred", "Jitter, calibrated")
     for name in MODELS:
         if only in name:
             with tempfile.TemporaryDirectory() as folder:

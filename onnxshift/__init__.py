@@ -53,4 +53,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_SUBMODULES})
+    """Tab completion and `help` read every listed name, so the optional and slow `torch` is left out."""
+    return sorted({*__all__, "analysis"})

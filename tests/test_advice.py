@@ -18,7 +18,7 @@ def result(seconds, error=0.0, ops=None, declined=(), provider=CPU):
     ("stock", "session", "saved", "lowered", "expected"),
     [
         (1, 0.96, 0.97, 1.01, "the file as it is"),
-        (1, 0.49, 0.6, 0.5, "`onnxshift lower` (2.00x)"),
+        (1, 0.49, 0.6, 0.5, "(2.00x), which needs no library"),
         (1, 0.25, 0.5, 0.9, "InferenceSession in Python (4.00x); from other languages, the file"),
         (1, 0.5, 0.4, 0.9, "Deploy the file from `onnxshift optimize --target cpu` with the library (2.50x)"),
         (None, 0.5, None, None, "InferenceSession in Python."),
@@ -41,10 +41,11 @@ def test_a_small_gain_explains_itself():
 
 
 def test_a_loop_is_not_charged_for_its_body():
-    def node(op, start, length):
-        return {"name": "n_kernel_time", "ts": start, "dur": length, "args": {"op_name": op}}
+    def event(op, start, length):
+        name, details = ("n_kernel_time", f'"op_name" : "{op}"') if op else ("model_run", "")
+        return f'{{"cat" : "","dur" :{length},"ts" :{start},"name" :"{name}","args" : {{{details}}}}},\n'
 
-    warm_up = [node("Conv", 1, 900), {"name": "model_run", "ts": 0, "dur": 999}]
-    nodes = [node("Conv", 1001, 20), node("Add", 1025, 30), node("Add", 1060, 40), node("Loop", 1022, 80)]
-    shares = shares_of([*warm_up, *nodes, {"name": "model_run", "ts": 1000, "dur": 105}])
+    warm_up = [("Conv", 1, 900), (None, 0, 999)]
+    run = [("Conv", 1001, 20), ("Add", 1025, 30), ("Add", 1060, 40), ("Loop", 1022, 80), (None, 1000, 105)]
+    shares = shares_of("[\n" + "".join(event(*each) for each in warm_up + run) + "]")
     assert list(shares.items()) == [("Add", 0.7), ("Conv", 0.2), ("Loop", 0.1)]

@@ -327,6 +327,9 @@ def test_bench_measures_each_form(command):
 
 def test_bench_cuts_real_input_to_the_chosen_batch(command):
     model = save("in.onnx", "g (float[batch,3,4,4] x) => (float[batch,3,4,4] y) { y = Neg(x) }")
+    odd = onnx.load(model)
+    odd.graph.node[0].name = 'a "name"\n\\q'  # The runtime's profile holds it.
+    onnx.save(odd, model)
     np.savez("data.npz", np.ones((6, 3, 4, 4)))
     out = command("bench", model, "--data", "data.npz", "--dim", "batch=3", "--seconds", 0, "--no-memory")
     assert "x [3, 3, 4, 4] from data.npz[0]" in out and "no layer that they speed up" in out

@@ -38,7 +38,9 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     onnx.save(models.resnet((1, 3, 64, 64), 10, width=8, classes=10, dynamic=True), "model.onnx")
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)).save("photo.jpg")
+    (tmp_path / "photos").mkdir()
+    for seed, name in enumerate(("photo.jpg", "photos/a.jpg", "photos/b.jpg")):
+        Image.fromarray(np.random.default_rng(seed).integers(0, 256, (90, 120, 3), np.uint8)).save(name)
     module = types.ModuleType("snippets")
     monkeypatch.setitem(sys.modules, "snippets", module)
     for index, step in enumerate(steps(page.read_text())):

@@ -2,11 +2,13 @@
 
 import json
 import os
+import rlcompleter
 import sys
 
 import onnx
 import pytest
 
+import onnxshift
 from onnxshift import cli, models
 from tests.native.build import ROOT, run
 
@@ -64,6 +66,13 @@ def test_each_name_that_needs_the_runtime_says_so_and_the_others_work(tmp_path):
     found = failures(tmp_path, TRY_NAMES)
     assert set(found) == {"InferenceSession", "analysis", "patch", "register", "unpatch"}
     assert set(found.values()) == {f"{MISSING} for an NVIDIA card"}
+
+
+def test_tab_completion_lists_the_public_names_and_needs_no_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxshift.torch", None)
+    monkeypatch.delitem(vars(onnxshift), "torch", raising=False)
+    completed = rlcompleter.Completer({"o": onnxshift}).attr_matches("o.")
+    assert {name[2:].rstrip("()") for name in completed} == {*onnxshift.__all__, "analysis"}
 
 
 def test_each_command_says_so_and_its_help_works(tmp_path):

@@ -94,7 +94,8 @@ def test_a_fixed_batch_is_filled():
     np.testing.assert_array_equal(rows(samples), IMAGES[[0, 1, 2, 3, 4, 5, 4, 5]])
 
 
-def test_a_folder_of_mixed_images(tmp_path):
+def test_a_folder_of_mixed_images(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxshift.samples.read._STORED_IMAGES", 1)
     Image.new("RGB", (30, 9), (255, 0, 51)).save(tmp_path / "a.png")
     Image.new("L", (7, 20), 102).save(tmp_path / "b.BMP")
     (tmp_path / "broken.jpg").write_text("not an image")

@@ -56,8 +56,10 @@ def changes(
         raise OnnxShiftError("the two models do not have the same outputs")
     found = [OutputChange(str((output or value).name)) for value, output in before.tensors.items()]
     for done, sample in enumerate(samples if found else (), 1):
-        batch = next((len(x) for x in sample.feeds().values() if np.ndim(x) > 3), 1)
-        results = before.run(sample), after.run(sample)
+        feeds = sample.feeds()
+        batch = next((len(x) for x in feeds.values() if getattr(x, "ndim", 0) > 3), 1)
+        with runtime_errors(f"the model cannot run on {sample.name}"):
+            results = [each.session.run(None, feeds) for each in (before, after)]
         for change, output, old, new in zip(found, before.tensors.values(), *results, strict=True):
             change.errors[sample.name] = relative_error(new, old)
             change.kind, classes = _classes(output, old, batch)
@@ -88,11 +90,7 @@ class _Reading:
         options = quiet_options()
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with runnable(model) as source_bytes:
-            self._session = open_session(source_bytes, options, create=InferenceSession)
-
-    def run(self, sample: Sample) -> list[Any]:
-        with runtime_errors(f"the model cannot run on {sample.name}"):
-            return self._session.run(None, sample.feeds())
+            self.session = open_session(source_bytes, options, create=InferenceSession)
 
 
 def _candidates(graph: ir.Graph, listed: set[ir.Node]) -> ir.Value | None:

@@ -64,6 +64,7 @@ def _draw_curves(panel: Any, reports: Sequence[ShiftReport], labels: list[str], 
             title += f": class {classes[0]}" if len(set(classes)) == 1 else f": classes {', '.join(classes)}"
         axes.set_title(_wrapped(title, _PANEL_LETTERS), fontsize=10, parse_math=False)
         axes.set_ylabel(measures)
+        axes.ticklabel_format(axis="y", useOffset=False)
         _shift_axis(axes, max(reports, key=lambda report: report.max_shift))
         axes.grid(alpha=0.3)
     total = len(reports[0].images)
@@ -172,7 +173,7 @@ def _plot_convolutions(report: OffsetReport) -> "Figure":
     regular.set_title("regular grid")
     deformed.set_title("deformed, with the mask as opacity" if has_mask else "deformed")
     layers = f"layer{'s' * (len(report.stack) > 1)} {', '.join(map(str, sorted(report.stack)))}"
-    title = f"{_plain(Path(report.model).name)}: the points that deformable {layers} read for each cross"
+    title = f"{_plain(Path(report.model).name)}: what each cross reads through {layers}"
     figure.suptitle(_wrapped(title, 95), parse_math=False)
     return figure
 

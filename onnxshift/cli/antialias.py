@@ -76,6 +76,8 @@ def antialias(
         if changes:
             table(["changed", "was a strided", "is now"], changes, text_columns=3)
         say_declined("Skipped", report)
+        if normalization := next(filter(None, (each.normalization for each in calibration + judged)), None):
+            say(f"Normalization of the images: {normalization} (--normalize changes it).")
         for note in report.notes:
             say(note)
         say(caution if changes else "Changed no layer, so the result is a copy.")

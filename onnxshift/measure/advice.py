@@ -2,6 +2,7 @@
 
 from onnxshift.measure.benchmark import Benchmark
 from onnxshift.measure.runtime import CPU
+from onnxshift.session.runtime import HAS_DEFORM_CONV
 from onnxshift.spec import SPECS
 
 # A form that needs more from its user must be this much faster, which is also more than timing noise.
@@ -25,7 +26,8 @@ def advice(result: Benchmark) -> str:
     if best == "stock":
         return "Deploy the file as it is: no other form is clearly faster."
     if best == "lowered":
-        line = f"Deploy the file from `onnxshift lower`{gain(best)}, which needs no library."
+        option = "" if HAS_DEFORM_CONV else " --no-deform-conv"
+        line = f"Deploy the file from `onnxshift lower{option}`{gain(best)}, which needs no library."
     elif best == "saved":
         line = f"Deploy {saved}{gain(best)}, from Python or any other language."
     else:
@@ -50,7 +52,7 @@ def explanation(result: Benchmark) -> str | None:
             )
         return "The session runs none of our kernels: the model has no layer that they speed up."
     line = f"Our kernels take {1 - sum(others.values()):.0%} of the session's time."
-    if largest := next(iter(others), None):
+    if (largest := next(iter(others), None)) and others[largest] >= 0.01:
         line += (
             f" The rest is ONNX Runtime's own ops, of which {largest} takes the most ({others[largest]:.0%})."
         )

@@ -23,6 +23,7 @@ from onnxshift.opset import has_our_nodes
 from onnxshift.report import Report
 from onnxshift.rewrite import load_lowered, optimize_with_report
 from onnxshift.samples import Data, Feeds, Preprocessing, Sample, read_samples
+from onnxshift.session.runtime import HAS_DEFORM_CONV
 
 _SIDES = (224, 256, 64, 32)
 _FAILURES = {
@@ -141,7 +142,7 @@ def _saved(path: Path, target: Path, provider: str) -> Form:
 
 
 def _lowered(path: Path, target: Path, provider: str) -> Form:
-    save_model(load_lowered(path), target)
+    save_model(load_lowered(path, HAS_DEFORM_CONV), target)
     return Form(target, "stock", provider)
 
 

@@ -1,6 +1,6 @@
 """Where a session's time goes, from ONNX Runtime's own profiler."""
 
-import json
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +14,12 @@ from onnxshift.measure.runtime import quiet_options
 from onnxshift.samples import Feeds
 
 _RUNS = 3
+# A run or a kernel. The file looks like JSON, but older runtimes do not escape the names in it.
+_EVENT = re.compile(
+    r'"dur" ?: ?(?P<length>\d+), ?"ts" ?: ?(?P<start>\d+),.*?'
+    r'"name" ?: ?"(model_run"|.*_kernel_time".*"op_name" ?: ?"(?P<op>[^"]+)")',
+    re.DOTALL,
+)
 
 
 def op_shares(
@@ -26,22 +32,25 @@ def op_shares(
         session = start(options)
         for _ in range(_RUNS):
             run(session, feeds)
-        # The runtime writes node names as they are, control characters included.
-        events = json.loads(Path(session.end_profiling()).read_text("utf-8", "replace"), strict=False)
-    return shares_of(events)
+        return shares_of(Path(session.end_profiling()).read_text("utf-8", "replace"))
 
 
-def shares_of(events: list[dict[str, Any]]) -> dict[str, float]:
+def shares_of(profile: str) -> dict[str, float]:
     """An If or a Loop is not charged for the nodes inside it."""
-    best = min((event for event in events if event["name"] == "model_run"), key=lambda event: event["dur"])
+    events = [
+        (int(match["start"]), int(match["length"]), match["op"])
+        for text in re.split(r'^{"cat"', profile, flags=re.MULTILINE)
+        if (match := _EVENT.search(text))
+    ]
+    best, began = min((length, start) for start, length, op in events if op is None)
     times: dict[str, float] = defaultdict(float)
-    finished: list[dict[str, Any]] = []
-    for event in events:  # Each is written when it ends, so a node follows those inside it.
-        if event["name"].endswith("_kernel_time") and 0 <= event["ts"] - best["ts"] < best["dur"]:
-            own = event["dur"]
-            while finished and finished[-1]["ts"] >= event["ts"]:
-                own -= finished.pop()["dur"]
-            finished.append(event)
-            times[event["args"]["op_name"]] += max(own, 0)
+    finished: list[tuple[int, int]] = []
+    for start, length, op in events:  # Each is written when it ends, so a node follows those inside it.
+        if op and 0 <= start - began <= best:
+            own = length
+            while finished and finished[-1][0] >= start:
+                own -= finished.pop()[1]
+            finished.append((start, length))
+            times[op] += max(own, 0)
     total = sum(times.values()) or 1
     return {op: times[op] / total for op in sorted(times, key=lambda op: -times[op])}

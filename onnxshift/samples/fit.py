@@ -70,7 +70,7 @@ def _typed(given: Any, kind: ir.DataType, where: str) -> np.ndarray:
     mismatch = f"{where} is of type {array.dtype}, but the model takes {dtype}"
     if not np.can_cast(array.dtype, np.longdouble) and array.dtype != dtype:
         raise OnnxShiftError(mismatch)
-    if kind.is_floating_point() and array.dtype.kind in "iu" and isinstance(given, np.ndarray):
+    if kind.is_floating_point() and array.dtype.kind in "iu" and array.ndim and hasattr(given, "shape"):
         raise OnnxShiftError(f"{mismatch}: convert it, and normalize it as the model expects")
     if not (finite := np.isfinite(array)).all():
         place = np.argwhere(~finite)[0].tolist()

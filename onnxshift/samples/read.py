@@ -1,6 +1,7 @@
 """Reads samples from wherever users have them: feed dicts, a reader, array files or images."""
 
 import contextlib
+import functools
 import os
 import warnings
 import zipfile
@@ -15,10 +16,11 @@ import onnx_ir as ir
 from onnxshift.errors import OnnxShiftError
 from onnxshift.samples.fit import Feeds, fit
 from onnxshift.samples.image_input import ImageInput, fed_inputs
-from onnxshift.samples.images import Images, Preprocessing, evenly_spread, files_in
+from onnxshift.samples.images import Images, Picture, Preprocessing, evenly_spread, files_in
 from onnxshift.samples.store import Sample, Store
 
 _ARRAY_SUFFIXES = (".npz", ".npy")
+_STORED_IMAGES = 200
 _Named = Iterator[tuple[str, Feeds]]
 
 
@@ -64,7 +66,7 @@ def read_samples(
         if image.other_inputs and not image_only:
             others = [value.name for value in image.other_inputs]
             raise OnnxShiftError(f"images cannot fill the inputs {others}: save every input in .npz files")
-        samples += (store.add(*run) for run in _from_images(image, Images(images), limit, progress))
+        samples += _from_images(image, Images(images), store, limit, progress)
     if not samples:
         is_spent = isinstance(data, Iterator) or hasattr(data, "get_next")
         raise OnnxShiftError("no sample data was given" + ": it is empty, or was already read" * is_spent)
@@ -157,9 +159,20 @@ def _load(path: Path) -> dict[str, np.ndarray]:
 
 
 def _from_images(
-    image: ImageInput, pictures: Images, limit: int | None, progress: Callable[[int, int], None]
-) -> _Named:
+    image: ImageInput, pictures: Images, store: Store, limit: int | None, progress: Callable[[int, int], None]
+) -> Iterator[Sample]:
+    """Past the first few, an image is decoded again when it is used, so a folder may be of any size."""
+
+    def feeds(picture: Picture) -> Feeds:
+        return image.feeds(picture.cover(*image.size)[0])
+
+    def reread(path: Path) -> Feeds:
+        return feeds(Picture(path, max(image.size)))
+
     pictures.thin(limit or len(pictures))
     for done, picture in enumerate(pictures.read(max(image.size)), 1):
-        yield str(picture.path), image.feeds(picture.cover(*image.size)[0])
+        name = str(picture.path)
+        is_stored = done <= _STORED_IMAGES
+        load = store.add(name, feeds(picture)).feeds if is_stored else functools.partial(reread, picture.path)
+        yield Sample(name, load, image.preprocessing.describe(image.dtype))
         progress(done, len(pictures))

@@ -22,6 +22,7 @@ class Sample:
 
     name: str
     feeds: Callable[[], Feeds]
+    normalization: str | None = None  # If it was an image.
 
 
 class Store:
