@@ -50,6 +50,7 @@ set(kernel_sources
   simd/reorder.cc
   simd/tile.cc
   blur_pool/bands.cc
+  blur_pool/blocks.cc
   blur_pool/cpu.cc
   blur_pool/strip_plan.cc
   blur_pool/strips.cc

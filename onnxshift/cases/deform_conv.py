@@ -77,6 +77,9 @@ _ROWS = {
     "shallow-long-rows": _row((1, 3, 23, 51), 26, kernel=(1, 1), pixels=_BAD_PIXELS, activation="relu"),
     "shallow-groups": _row((2, 6, 3, 19), 60, kernel=(1, 2), group=3, offset_group=2, offsets=_WILD[:20]),
     "offset-per-channel-one-row": _row((1, 37, 1, 2), 5, kernel=(1, 1), offset_group=37, sigma=0.7),
+    "three-pixels": _row(
+        (1, 6, 1, 3), 9, kernel=(1, 2), offset_group=6, pads=[0, 1, 0, 0], pixels=(math.inf,)
+    ),
     "1d-kernel-1": _row((2, 4, 37), 13, kernel=(1,), strides=[2], offset_scale=0.5, pixels=_BAD_PIXELS),
     "kernel-7": _row((1, 7, 8, 9), 6, kernel=(7, 7)),
     "longest-kernel": _row((1, 2, 3, 9), 2, kernel=(1, 64)),

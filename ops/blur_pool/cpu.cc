@@ -57,6 +57,7 @@ void run_blur(BlurProblem problem, void* y, Runtime& runtime) {
   BlurAxis &height = problem.axes[1], &width = problem.axes[2];
   // In memory, one column is the same as one row.
   if (width.max.size == 1 && width.blur.output == 1) std::swap(height, width);
+  if (blur_in_blocks(problem, y, runtime)) return;
   const int64_t channels = problem.x_layout.channels;
   const bool has_planes = problem.x_layout.block == 1 && (channels >= 8 || channels > width.max.size);
   const bool narrow = has_planes && (width.max.size <= kNarrowStrip || problem.x_layout.pixels <= kTinyPlane);

@@ -1,4 +1,4 @@
-// What both CPU blur methods derive from a problem before they start.
+// What the CPU blur methods derive from a problem before they start.
 #pragma once
 
 #include <algorithm>
@@ -26,6 +26,18 @@ inline int positions_read(const Window& window, int outputs) {
 // The pixel under one tap of one output, or -1 for a zero.
 inline int source_of(const Window& window, Border border, int output, int tap) {
   return border_index(output * window.stride - window.pad + tap, window.size, border);
+}
+
+// Whether the depth axis does nothing.
+inline bool is_flat(const BlurProblem& problem) {
+  const BlurAxis& depth = problem.axes[0];
+  return depth.max.size == 1 && depth.max.kernel == 1 && depth.blur.kernel == 1 && depth.blur.pad == 0 &&
+         depth.blur.output == 1 && depth.taps[0] == 1;
+}
+
+inline bool is_square(const BlurProblem& problem) {
+  const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
+  return height.blur.kernel == width.blur.kernel && height.max.kernel == width.max.kernel;
 }
 
 // A scale or bias in the working type. After the last channel, `slack` more values start again from the
@@ -74,5 +86,9 @@ void blur_in_bands(const BlurProblem& problem, void* y, Runtime& runtime);
 
 // The common channels-first problems, in registers. Returns false, having done nothing, for any other.
 bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime);
+
+// The common problems with vectors of channels, in registers. Returns false for any other, and where a max
+// has met a NaN.
+bool blur_in_blocks(const BlurProblem& problem, void* y, Runtime& runtime);
 
 ONNXSHIFT_TARGET_END

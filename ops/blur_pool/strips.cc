@@ -214,20 +214,28 @@ using BandKernel = decltype(&blur_band<2, 1, Kind::kHalving>);
 // Null for the rare filters, since each kernel adds to the time of a build.
 BandKernel kernel_for(Kind kind, int taps, int window, DType dtype) {
 #if !defined(ONNXSHIFT_AVX2)  // which has no masked access to halves
-  if (dtype == DType::kFloat16 && kind == Kind::kHalving && window == 1 && (taps == 3 || taps == 4))
-    return taps == 3 ? blur_band<3, 1, Kind::kHalving, Half> : blur_band<4, 1, Kind::kHalving, Half>;
+  if (dtype == DType::kFloat16 && kind == Kind::kHalving) {
+    if (taps == 3 && window == 1) return blur_band<3, 1, Kind::kHalving, Half>;
+    if (taps == 3 && window == 2) return blur_band<3, 2, Kind::kHalving, Half>;
+    if (taps == 4 && window == 1) return blur_band<4, 1, Kind::kHalving, Half>;
+    if (taps == 5 && window == 1) return blur_band<5, 1, Kind::kHalving, Half>;
+  }
 #endif
   if (dtype != DType::kFloat32) return nullptr;
   BandKernel kernel = nullptr;
   with_constant<2, 3, 4, 5, 6, 7>(taps, [&](auto k) {
     if (window == 1 && kind == Kind::kHalving) kernel = blur_band<k, 1, Kind::kHalving>;
-    if constexpr (k <= 5) {
-      if (window == 1 && kind == Kind::kPaired) kernel = blur_band<k, 1, Kind::kPaired>;
+    if constexpr (k <= 5 || L == 16) {  // with 8 lanes, the bands are as fast
+
       if (window == 1 && kind == Kind::kDense) kernel = blur_band<k, 1, Kind::kDense>;
       if (window == 1 && kind == Kind::kSparse) kernel = blur_band<k, 1, Kind::kSparse>;
-      if (window == 1 && kind == Kind::kLine) kernel = blur_band<k, 1, Kind::kLine>;
+
       if (window == 2 && kind == Kind::kHalving) kernel = blur_band<k, 2, Kind::kHalving>;
       if (window == 3 && kind == Kind::kHalving) kernel = blur_band<k, 3, Kind::kHalving>;
+    }
+    if constexpr (k <= 5) {
+      if (window == 1 && kind == Kind::kPaired) kernel = blur_band<k, 1, Kind::kPaired>;
+      if (window == 1 && kind == Kind::kLine) kernel = blur_band<k, 1, Kind::kLine>;
       if (window == 2 && kind == Kind::kDense) kernel = blur_band<k, 2, Kind::kDense>;
     }
   });
@@ -307,20 +315,19 @@ void run(const BlurProblem& problem, Kind kind, BandKernel kernel, Strips strips
 }  // namespace
 
 bool blur_in_strips(const BlurProblem& problem, void* y, Runtime& runtime) {
-  const BlurAxis &depth = problem.axes[0], &height = problem.axes[1], &width = problem.axes[2];
-  const bool flat = depth.max.size == 1 && depth.max.kernel == 1 && depth.blur.kernel == 1 &&
-                    depth.blur.pad == 0 && depth.blur.output == 1 && depth.taps[0] == 1;
-  const bool square = height.blur.kernel == width.blur.kernel && height.max.kernel == width.max.kernel;
+  const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
   const bool line = height.blur.kernel == 1 && height.blur.output == 1 && !problem.has_max;
   const bool in_range = width.blur.kernel >= 2 && width.blur.kernel <= kMostStripTaps &&
                         width.max.kernel <= kMostStripWindow && width.max.output <= width.max.size &&
                         width.max.size <= kWidest;
-  if (problem.x_layout.block != 1 || !flat || !(square || line) || !in_range) return false;
+  if (problem.x_layout.block != 1 || !is_flat(problem) || !(is_square(problem) || line) || !in_range)
+    return false;
   const Kind kind = kind_of(problem);
   const BandKernel kernel = kernel_for(kind, width.blur.kernel, width.max.kernel, problem.dtype);
   // Where a strip leaves much of its vectors unused, long rows do better in bands.
   const bool sparse = L < 16 && !problem.has_max && (kind == Kind::kDense || width.blur.kernel > 4);
-  if (!kernel || (sparse && width.max.size > 48)) return false;
+  const bool short_walks = L < 16 && height.blur.output < 3;
+  if (!kernel || (sparse && width.max.size > 48) || (short_walks && width.max.size > 256)) return false;
   Scratch scratch(runtime);
   const Strips strips = plan_strips(width, problem.border, kind, scratch);
   if (strips.begin) run(problem, kind, kernel, strips, static_cast<char*>(y), runtime);

@@ -45,6 +45,7 @@ class PlaneSampler {
   void sample(int64_t first, int64_t end, float* panel, int64_t pitch) {
     const int64_t sharing = problem_.channels / problem_.offset_group, size = problem_.x_layout.pixels;
     const float* const image = static_cast<const float*>(problem_.x) + image_ * problem_.channels * size;
+    if (pixels_ <= 3) return sample_few(image, first, end, panel, pitch);
     const int64_t taps = problem_.taps, vectors = ceil_div(pixels_, L), at_once = kRunPixels / L / vectors;
     // A move is a tap of an offset group. Those of few pixels are located together, so that they overlap in
     // time.
@@ -66,6 +67,43 @@ class PlaneSampler {
  private:
   const float* field(const void* tensor, const Layout& layout, int64_t channel) const {
     return static_cast<const float*>(tensor) + (image_ * layout.channels + channel) * layout.pixels + pixel_;
+  }
+
+  // A vector would be nearly empty, so this takes one sample at a time.
+  void sample_few(const float* image, int64_t first, int64_t end, float* panel, int64_t pitch) const {
+    const DeformProblem problem = problem_;
+    const int64_t sharing = problem.channels / problem.offset_group, taps = problem.taps;
+    const int height = problem.axes[1].size, width = problem.axes[2].size;
+    for (int64_t row = 0; row < (end - first) * taps; ++row) store(panel + row * pitch, V{});
+    for (int64_t t = 0; t < taps; ++t) {
+      const Tap tap = taps_[t];
+      for (int p = 0; p < pixels_; ++p) {
+        for (int64_t group = first / sharing, channel = first; channel < end; ++group) {
+          const float* const offsets =
+              field(problem.offset, problem.offset_layout, (group * taps + t) * problem.rank) + p;
+          const auto position = [&](int bit, int a, int size) ONNXSHIFT_LAMBDA {
+            const float offset = bit < problem.rank ? offsets[tap.component[a] * problem.y_layout.pixels] : 0;
+            return locate(anchors_[bit][p] + tap.shift[a], (offset + tap.lead[a]) * problem.offset_scale,
+                          size);
+          };
+          const auto x = position(0, 2, width), y = position(1, 1, height);
+          float gain = problem.mask ? field(problem.mask, problem.mask_layout,
+                                            problem.mask_logits_at + group * taps + t)[p]
+                                    : 1;
+          if (problem.mask_logits_at) gain = sigmoid<float>(splat(gain))[0];
+          for (const int64_t last = std::min(end, (group + 1) * sharing); channel < last; ++channel) {
+            const auto row = [&](int at) ONNXSHIFT_LAMBDA {
+              if (at < 0 || at >= height || x.cell == kOutside) return 0.0f;
+              const float* const pixels = image + channel * problem.x_layout.pixels + int64_t{at} * width;
+              return (1 - x.fraction) * (x.cell >= 0 ? pixels[x.cell] : 0) +
+                     x.fraction * (x.cell + 1 < width ? pixels[x.cell + 1] : 0);
+            };
+            panel[((channel - first) * taps + tap.in_weights) * pitch + p] =
+                gain * ((1 - y.fraction) * row(y.cell) + y.fraction * row(y.cell + 1));
+          }
+        }
+      }
+    }
   }
 
   ONNXSHIFT_INLINE void locate_tap(int64_t index, const Tap& tap, Cells* to) const {
