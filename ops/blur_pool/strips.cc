@@ -263,9 +263,11 @@ void run(const BlurProblem& problem, Kind kind, BandKernel kernel, Strips strips
   const int64_t x_size = problem.x_layout.pixels * size, y_size = problem.y_layout.pixels * size;
   const int64_t x_pitch = stride * width.max.size * size, y_pitch = width.blur.output * size;
   const int64_t band_rows = std::max(kBandBytes / x_pitch, kFewestBandRows);
+  const int64_t walked = kind == Kind::kPaired ? 2 : 1;  // planes at once
   // Where a plane is one band, the same strip of the next few planes follows, and shares the strip's setup.
-  const int64_t band_planes = rows <= band_rows ? round_up(ceil_div(kBandBytes / 2, x_size), 2) : 1;
-  const int64_t walked = kind == Kind::kPaired ? 2 : 1;
+  const int64_t band_planes =
+      rows <= band_rows ? round_up(std::max<int64_t>(kBandBytes / 2 / x_size, 1), walked) : 1;
+
   const int64_t x_step = ceil_div(x_pitch * walked, strip_count),
                 y_step = ceil_div(y_pitch * walked, strip_count);
 

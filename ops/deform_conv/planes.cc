@@ -111,7 +111,18 @@ class PlaneSampler {
     const float* const offsets = field(problem.offset, problem.offset_layout, index * problem.rank);
     const float* const masks =
         problem.mask ? field(problem.mask, problem.mask_layout, problem.mask_logits_at + index) : nullptr;
+    // Each channel of the field is a stream of its own, so this fetches a later one. After the last come the
+    // next pixels.
+    const int64_t moves = problem.offset_group * problem.taps,
+                  plane = problem.y_layout.pixels * sizeof(float);
+    const int64_t later = index + 2 < moves ? 2
+                          : moves > 1       ? 2 - moves
+                                            : 0,
+                  onward = later == 2 ? 0 : pixels_ * sizeof(float);
     for (int p = 0; p < pixels_; p += L) {
+      for (int axis = 0; axis < 2; ++axis)
+        prefetch(uintptr_t(offsets + p) + (later * problem.rank + axis) * plane + onward);
+      if (masks) prefetch(uintptr_t(masks + p) + later * plane + onward);
       const V gain = masks ? load_up_to(masks + p, pixels_ - p) : splat(1.0f);
       V weights[4] = {problem.mask_logits_at ? sigmoid<float>(gain) : gain};
       Ints first{}, kept[4] = {splat(-1)};
@@ -267,14 +278,15 @@ double product_cycles(const DeformProblem& problem) {
 
 // What the other method spends on an output pixel, apart from the multiplies that it needs.
 double blending_cycles(const DeformProblem& problem) {
-  constexpr double kCopy = 0.6, kWrite = L == 16 ? 0.35 : 0.25, kBlend = 5, kTranspose = 4, kStep = 300,
-                   kSetup = 4000;
+  constexpr double kCopy = 0.6, kWrite = L == 16 ? 0.35 : 0.25, kBlend = 5, kGatherInBorder = 1.4,
+                   kTranspose = 4, kStep = 300, kSetup = 4000;
   const double sharing = problem.channels / problem.offset_group, filters = problem.filters / problem.group;
   const double pixels = problem.y_layout.pixels, all_pixels = pixels * problem.batch;
   const double idle_lanes = round_up(filters, L) / filters - 1, vectors = ceil_div(sharing, L);
   const bool depthwise = problem.channels == problem.group && filters == 1,
              thin = !depthwise && idle_lanes > 1 / 3.0;
-  const double sample = std::min(vectors * (kBlend + thin * kTranspose), sharing * (kGather - 0.3));
+  const double sample = std::min(vectors * (kBlend + thin * kTranspose),
+                                 sharing * (problem.taps > 1 ? kGatherInBorder : kGather));
   return kCopy * problem.channels * problem.x_layout.pixels / pixels + kWrite * problem.filters +
          problem.offset_group * (problem.taps * sample + kStep / std::min(all_pixels, 64.0)) +
          (depthwise || thin ? 0 : idle_lanes * product_cycles(problem)) + kSetup / all_pixels;
