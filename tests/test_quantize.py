@@ -167,6 +167,17 @@ def test_other_readers_of_a_tensor_and_what_follows_the_last_layer_stay_exact():
     assert len(np.unique(found[1])) > 256 and relative_error(found, expected) < 0.05
 
 
+def test_a_branch_reads_a_quantized_layer_directly_and_through_a_transpose():
+    body = """
+        a = Conv(x, w) t = Transpose<perm=[0,1,3,2]>(a)
+        y = If(flag) <then_branch = one () => (float[?,?,?,?] p) { p = Abs(a) },
+                      else_branch = other () => (float[?,?,?,?] q) { q = Abs(t) }>"""
+    model = build(body, inputs=", bool flag", w=weights(4, 4, 1, 1))
+    data = [samples(model, 1)[0] | {"flag": np.array(flag)} for flag in (True, False)]
+    result = quantized(model, data)
+    assert all(error(model, result, feeds) < 0.03 for feeds in data)
+
+
 def test_the_percentile_method_ignores_a_rare_huge_value():
     model, shape = chain(shape=("n", 4, "h", "w")), (2, 4, 80, 80)
     data = samples(model, shape=shape)

@@ -61,7 +61,7 @@ class Builder:
         flat = array.ravel()
         key = array.dtype, array.shape, flat[:: max(flat.size // _SAMPLES, 1)].tobytes()
         alike: list[ir.Value] = self.graph.meta.setdefault(_MADE, {}).setdefault(key, [])
-        alike[:] = [value for value in alike if value.is_initializer()]
+        alike[:] = [value for value in alike if value.is_initializer() and value.graph is self.graph]
         for value in alike:
             assert value.const_value is not None
             if np.array_equal(value.const_value.numpy().ravel().view(np.uint8), flat.view(np.uint8)):

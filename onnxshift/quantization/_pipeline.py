@@ -117,7 +117,7 @@ def finish(rounded: Rounded) -> ir.Model:
     for node in [node for node in model.graph if node.name in rounded.ours]:
         _integers.convert(node, rounded.ours[str(node.name)])
     for node in [node for node in model.graph if node.name not in rounded.layers]:
-        _shielding.keep_weights_float(node)
+        _shielding.hide_rounding(node)
     DeduplicateInitializersPass()(model)
     return rounded.embed(model)
 

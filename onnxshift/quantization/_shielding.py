@@ -58,8 +58,8 @@ def add_seams(graph: ir.Graph, selection: Selection) -> list[ir.Node]:
         for index in [index for index, x in enumerate(data_inputs(node)) if x not in integer]:
             read_copy(node, index, node)
     for node in list(graph):
-        for inner in [inner for scope in subgraphs(node) for inner in scope.all_nodes()]:
-            for index in [index for index, x in enumerate(inner.inputs) if x in integer]:
+        for inner, index in _outer_uses(node):
+            if inner.inputs[index] in integer:
                 read_copy(inner, index, node)
     outputs = [insert_before_output(y, "Identity") for y in dict.fromkeys(graph.outputs) if y in integer]
     return list(filter(None, (value.producer() for value in (*copies.values(), *outputs))))
@@ -73,13 +73,27 @@ def remove_seam(seam: ir.Node) -> None:
         seam.outputs[0].replace_all_uses_with(seam.inputs[0])
 
 
-def keep_weights_float(node: ir.Node) -> None:
-    """As it loads a file, the runtime rounds the float weights of a layer between two rounded tensors.
+def hide_rounding(node: ir.Node) -> None:
+    """Keeps the runtime's optimizer from seeing that a float node reads a rounded tensor, where that harms.
 
-    A Sum of one tensor hides the first of them, and no optimizer of the runtime removes it.
+    It would round the weights of a layer between two such tensors, and it aborts where it carries a rounding
+    into a subgraph. None of its passes looks through a Sum of one tensor, or removes it.
     """
-    source = input_at(node, 0)
-    while mover := producer(source, *_CARRY_ROUNDING):
-        source = mover.inputs[0]
-    if is_op(node, "Conv", "ConvTranspose", "Gemm") and producer(source, DEQUANTIZE):
-        set_input(node, 0, Builder(node).op("Sum", node.inputs[0]))
+    uses = [(node, 0)] if is_op(node, "Conv", "ConvTranspose", "Gemm") else _outer_uses(node)
+    for reader, index in uses:
+        source = x = reader.inputs[index]
+        while mover := producer(source, *_CARRY_ROUNDING):
+            source = mover.inputs[0]
+        if producer(source, DEQUANTIZE):
+            reader.replace_input_with(index, Builder(node).op("Sum", x))
+
+
+def _outer_uses(node: ir.Node) -> list[tuple[ir.Node, int]]:
+    """Each node of its subgraphs that reads a value of its own graph, with the input's index."""
+    readers = (inner for scope in subgraphs(node) for inner in scope.all_nodes())
+    return [
+        (each, index)
+        for each in readers
+        for index, x in enumerate(each.inputs)
+        if x and x.graph is node.graph
+    ]
