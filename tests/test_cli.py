@@ -479,6 +479,7 @@ def test_quantize_reports_on_data_that_did_not_calibrate_it(command, tmp_path):
         "lose most",
     ):
         assert part in printed
+    assert "\\n" not in printed
     worst = printed.split("its own error")[1].split()[1]
     options = "--data", "data.npz", "--keep-float", worst, "--json"
     found = json.loads(command("quantize", "model.onnx", "-o", "int8.onnx", *options))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxshift.samples import Preprocessing
 
 _LAYERS_SHOWN = 5
+_FILTERS = ("Conv", "Gemm", "MatMul", "BlurPool")  # Keeping any other node in float alone gains nothing.
 
 
 @_options.with_preprocessing
@@ -80,7 +81,7 @@ def quantize(
             found.append(quantization.compare(model, staged, held_out or calibration, advance))
         if not as_json:
             _say_comparison(found[0], len(held_out))
-            _say_losses(losses[:_LAYERS_SHOWN])
+            _say_losses([each for each in losses if each.op_type.endswith(_FILTERS)][:_LAYERS_SHOWN])
 
     write_model(quantization.finish(rounded), path, compare, tell)
     if as_json:
@@ -92,10 +93,12 @@ def _say_comparison(found: "Comparison", held_out: int) -> None:
     basis = (
         f"{counted(held_out, 'sample')} that did not calibrate it" if held_out else "the calibration sample"
     )
-    say(f"\nError against float, on {basis}:")
+    say()
+    say(f"Error against float, on {basis}:")
     rows = [(each.name, f"{each.error:.2%}", figure(each.same_top_class, ".0%")) for each in found.outputs]
     table(["output", "relative error", "same top class"], rows)
-    say(f"\nSize: {_size(found.bytes)}, from {_size(found.float_bytes)}.")
+    say()
+    say(f"Size: {_size(found.bytes)}, from {_size(found.float_bytes)}.")
     say(
         f"Time: {1000 * found.seconds:.3g} ms, from {1000 * found.float_seconds:.3g} ms in a float session "
         f"of onnxshift: a speed-up of {found.speedup:.2f}x."
@@ -105,7 +108,8 @@ def _say_comparison(found: "Comparison", held_out: int) -> None:
 
 
 def _say_losses(losses: "list[Loss]") -> None:
-    say("\nThese layers lose most. --keep-float NODE leaves one in float.")
+    say()
+    say("These layers lose most. --keep-float NODE leaves one in float.")
     table(["node", "op", "its own error"], [(x.name, x.op_type, f"{x.error:.2%}") for x in losses], 2)
     say()
 

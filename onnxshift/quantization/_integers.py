@@ -54,11 +54,11 @@ def convert(node: ir.Node, samples: Range | None) -> None:
     operands: list[Any] = [image(before.inputs[0])]
     if node.op_type == "DeformConv":
         attributes |= _sample_rounding(x_rounding, samples).attributes("sample")
-        weights = _round_rows(require_constant(node.inputs[1], "W"))
+        weights = opset.quantize_weights(require_constant(node.inputs[1], "W"))
         offset, bias, mask = map(present, node.inputs[2:])
         operands += [*weights, image(offset), bias, image(mask)]
     elif node.op_type == "Conv":
-        operands += [*_round_rows(require_constant(node.inputs[1], "W")), input_at(node, 2)]
+        operands += [*opset.quantize_weights(require_constant(node.inputs[1], "W")), input_at(node, 2)]
     else:
         operands += [*_round_blur(node), present(input_at(node, 2))]
     result = add_node(node, _op_type(node), operands, attributes, dtype).outputs[0]
@@ -90,14 +90,6 @@ def _same_pads(conv: ir.Node, window: Any) -> list[int]:
     return np.concatenate(
         [totals // 2, totals - totals // 2][:: 1 if window.same == "SAME_UPPER" else -1]
     ).tolist()
-
-
-def _round_rows(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Symmetric int8 weights, and the scale of each filter."""
-    rows = weights.reshape(len(weights), -1)
-    scale = (np.abs(rows).max(axis=1) / _LARGEST).astype(np.float32)
-    scale[scale < np.finfo(np.float32).tiny] = 1
-    return np.rint(rows / scale[:, None]).astype(np.int8).reshape(weights.shape), scale
 
 
 def _round_blur(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:

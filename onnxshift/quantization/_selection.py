@@ -24,6 +24,7 @@ _LINKS = (
 )  # fmt: skip
 # The inputs that say where an op samples, and how much of each sample it takes.
 _STEERING = {
+    ("", "Floor"): (0,),  # A layer that is spelled out, and not fused, finds its pixels with this.
     ("", "GridSample"): (1,),
     ("", "DeformConv"): (2, 4),
     (DOMAIN, "DeformConv"): (2, 4),

@@ -51,7 +51,9 @@ def _shielded(g: Builder, x: str) -> str:
 
 
 def _rounding(g: Builder, like: tuple | None = None) -> tuple:
-    dtype = like[1].dtype if like else np.dtype(g.pick(np.uint8, np.uint8, np.int8))
+    # From opset 21 on, the runtime's optimizer breaks a graph where it carries an int8 rounding past a Slice.
+    signed = np.int8 if g.opset < 21 else np.uint8
+    dtype = like[1].dtype if like else np.dtype(g.pick(np.uint8, np.uint8, signed))
     zero_point = np.iinfo(dtype).min + g.pick(0, 128, g.random.randrange(256))
     return np.array(g.random.uniform(0.01, 0.04), np.float32), np.array(zero_point, dtype)
 
