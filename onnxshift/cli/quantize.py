@@ -1,5 +1,6 @@
 """`onnxshift quantize`."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -95,12 +96,12 @@ def _say_comparison(found: "Comparison", held_out: int) -> None:
     )
     say()
     say(f"Error against float, on {basis}:")
-    rows = [(each.name, f"{each.error:.2%}", figure(each.same_top_class, ".0%")) for each in found.outputs]
+    rows = [(each.name, _error(each.error), figure(each.same_top_class, ".0%")) for each in found.outputs]
     table(["output", "relative error", "same top class"], rows)
     say()
     say(f"Size: {_size(found.bytes)}, from {_size(found.float_bytes)}.")
     say(
-        f"Time: {1000 * found.seconds:.3g} ms, from {1000 * found.float_seconds:.3g} ms in a float session "
+        f"Time: {_time(found.seconds)}, from {_time(found.float_seconds)} in a float session "
         f"of onnxshift: a speed-up of {found.speedup:.2f}x."
     )
     if found.speedup < 1:
@@ -112,6 +113,15 @@ def _say_losses(losses: "list[Loss]") -> None:
     say("These layers lose most. --keep-float NODE leaves one in float.")
     table(["node", "op", "its own error"], [(x.name, x.op_type, f"{x.error:.2%}") for x in losses], 2)
     say()
+
+
+def _error(error: float) -> str:
+    """A detector may find another number of boxes."""
+    return f"{error:.2%}" if math.isfinite(error) else "not comparable"
+
+
+def _time(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 0.9 else f"{seconds:.2f} s"
 
 
 def _size(count: int) -> str:
