@@ -4,7 +4,7 @@ import numpy as np
 
 # The penalty on changing a weight: a floor, and a part that grows as the positions for each unknown get few.
 # The floor keeps a layer from undoing the blur in full, which would bring the jitter back.
-_PENALTY, _PENALTY_WHEN_FEW = 0.1, 4.0
+_PENALTY, _PENALTY_WHEN_FEW = 0.4, 4.0
 # A penalized fit is flatter than its target. This much of the gap in spread is closed, as a power.
 _SPREAD_POWER = 0.25
 _MAX_GAIN = 2.5
