@@ -124,6 +124,7 @@ _BLUR_ROWS = {
     **{name: _row((2, 7, 6, 19), bias=True, **activation) for name, activation in ACTIVATIONS.items()},
     "own-filters": _row((1, 9, 8, 70), (4, 4), own="fsz", zero_point=True, border="zero", constant=False),
     "uneven": _row((1, 6, 9, 3), (2, 5), strides=[1, 3], pads=[-1, 11, 3, 0], border="wrap", zero_point=True),
+    "few-channels": _row((1, 3, 61, 2), own="fs", bias=True),
     "same": _row((1, 8, 5, 32), auto_pad="SAME_LOWER", border="edge", own="s", wild=_WILD[:3]),
     "empty-batch": _row((0, 5, 6, 4)),
 }

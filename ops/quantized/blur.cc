@@ -1,5 +1,5 @@
 // The blurs on 8-bit data. Each input row is read once into a ring of working rows, which have the max and
-// the border applied. Vectors run along the channels.
+// the border applied. Vectors run along the channels, and on into the next pixels where the channels are few.
 #include <algorithm>
 
 #include "quantized/bytes.h"
@@ -22,16 +22,25 @@ class Blur {
         taps_(down_.blur.kernel * across_.blur.kernel),
         left_(std::max(across_.blur.pad, 0)),
         end_((across_.blur.output - 1) * across_.blur.stride + across_.blur.kernel - across_.blur.pad),
+        step_(across_.blur.stride * channels_),
+        together_(channels_ < L ? int((L - channels_) / step_) + 1 : 1),
         y_(y),
         scales_(problem.rescaling, channels_, scratch),
         shares_filter_(!problem.weight_step && !problem.zero_point_step) {
+    // The lanes between two outputs' channels make sums that are dropped.
+    const auto channel_of = [&](int64_t lane) { return std::min(lane % step_, channels_ - 1); };
+    for (int64_t lane = channels_; lane < L; ++lane) {
+      scales_.factors[lane] = scales_.factors[channel_of(lane)];
+      scales_.addends[lane] = scales_.addends[channel_of(lane)];
+    }
     const int64_t channels = shares_filter_ ? L : round_up(channels_, L);
     weights_ = scratch.take<int>(checked_product({channels, taps_ + 1}));
     for (int64_t c = 0; c < channels; ++c) {
       int* const to = weights_ + c / L * L * (taps_ + 1) + c % L;
+      const int64_t channel = channel_of(c);
       int sum = 0;
       for (int tap = 0; tap < taps_; ++tap) {
-        const int weight = problem.weight(std::min(c, channels_ - 1), tap);
+        const int weight = problem.weight(channel, tap);
         to[(tap + 1) * L] = weight;
         sum += weight;
       }
@@ -41,7 +50,7 @@ class Blur {
 
   int64_t rows() const { return problem_.geometry.batch * down_.blur.output; }
   double cycles() const {
-    return double(rows()) * across_.blur.output * ceil_div(channels_, L) * (taps_ + 5);
+    return double(rows()) * across_.blur.output * ceil_div(channels_, L) / together_ * (taps_ + 5);
   }
 
   // Output rows are counted through the images.
@@ -110,39 +119,52 @@ class Blur {
   }
 
   void filter_row(const uint8_t* const* lines, uint8_t* y) const {
-    constexpr int kAtOnce = 7;  // pixels, which share each load of a weight
-    const int outputs = across_.blur.output;
-    if (outputs < kAtOnce) {
-      for (int x = 0; x < outputs; ++x) filter_pixels<1>(lines, x, y);
+    constexpr int kAtOnce = 7;  // vectors, which share each load of a weight
+    const int outputs = across_.blur.output, most = kAtOnce * together_;
+    if (outputs < most) {
+      for (int x = 0; x < outputs; ++x) filter_pixels<1>(lines, x, 1, y);
     } else {
-      for (int x = 0; x < outputs; x += kAtOnce)
-        filter_pixels<kAtOnce>(lines, std::min(x, outputs - kAtOnce), y);
+      for (int x = 0; x < outputs; x += most)
+        filter_pixels<kAtOnce>(lines, std::min(x, outputs - most), together_, y);
     }
   }
 
-  template <int Pixels>
-  void filter_pixels(const uint8_t* const* lines, int x, uint8_t* y) const {
+  // Each vector holds `together` output pixels.
+  template <int Vectors>
+  void filter_pixels(const uint8_t* const* lines, int x, int together, uint8_t* y) const {
     const ChannelScales scales = scales_;
-    const int64_t channels = channels_, step = across_.blur.stride * channels;
+    const int64_t channels = channels_, step = step_, next = step * together;
     const int height = down_.blur.kernel, width = across_.blur.kernel;
     const uint8_t flip = problem_.flip;
     const int64_t weight_step = shares_filter_ ? 0 : taps_ + 1;
     const int* const all_weights = weights_;
     for (int64_t c = 0; c < channels; c += L) {
       const int* weights = all_weights + c * weight_step;
-      Vec<int> sums[Pixels];
-      unroll<Pixels>([&](auto p) ONNXSHIFT_LAMBDA { sums[p] = load(weights); });
+      Vec<int> sums[Vectors];
+      unroll<Vectors>([&](auto p) ONNXSHIFT_LAMBDA { sums[p] = load(weights); });
       for (int i = 0; i < height; ++i) {
         const uint8_t* from = lines[i] + x * step + c;
         for (int j = 0; j < width; ++j, from += channels) {
           const Vec<int16_t> weight = Vec<int16_t>(load(weights += L));
-          unroll<Pixels>([&](auto p) ONNXSHIFT_LAMBDA {
-            sums[p] += pair_products(Vec<int16_t>(load_bytes(from + p * step)), weight);
+          unroll<Vectors>([&](auto p) ONNXSHIFT_LAMBDA {
+            sums[p] += pair_products(Vec<int16_t>(load_bytes(from + p * next)), weight);
           });
         }
       }
+      if (together > 1) {
+        uint8_t bytes[Vectors][L];
+        unroll<Vectors>([&](auto p) ONNXSHIFT_LAMBDA {
+          store_bytes(bytes[p], round_output(scales.steps(sums[p], 0), scales.rescaling), flip, L);
+        });
+        uint8_t* to = y + x * channels;
+        for (const uint8_t* from : bytes) {
+          for (int i = 0; i < together; ++i, to += channels)
+            copy_few<L / 2>(to, from + i * step, int(channels));
+        }
+        return;
+      }
       with_constant<0, 1>(scales.rescaling.activation.slope != 1, [&](auto leaks) ONNXSHIFT_LAMBDA {
-        unroll<Pixels>([&](auto p) ONNXSHIFT_LAMBDA {
+        unroll<Vectors>([&](auto p) ONNXSHIFT_LAMBDA {
           const Vec<int> bytes =
               round_output<decltype(leaks)::value>(scales.steps(sums[p], c), scales.rescaling);
           store_bytes(y + (x + p) * channels + c, bytes, flip, channels - c);
@@ -155,6 +177,8 @@ class Blur {
   const BlurAxis &down_, &across_;
   const int64_t channels_;
   const int taps_, left_, end_;  // the filter reads a row from -left_ at the earliest, to before end_
+  const int64_t step_;           // bytes from one output's window to the next
+  const int together_;           // output pixels in a vector
   uint8_t* const y_;
   const ChannelScales scales_;
   const bool shares_filter_;
