@@ -95,7 +95,8 @@ class Net:
     def finish(self, y: Feature, dtype: ir.DataType | None = None) -> onnx.ModelProto:
         """`dtype` is the output's, where that is not the network's."""
         self.graph.outputs.append(self._declare(y, "output"))
-        y.value.dtype = dtype or y.value.dtype
+        if dtype is not None:
+            y.value.dtype = dtype
         notes = {_EXAMPLE_SHAPES: json.dumps(self._shapes)}
         model = ir.Model(self.graph, ir_version=9, producer_name="onnxshift", metadata_props=notes)
         if opset.has_our_nodes(model):

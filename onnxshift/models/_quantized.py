@@ -1,6 +1,5 @@
 """Single layers on 8-bit data. Each takes uint8, channels last, and any attribute of its op."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ def quantized_blur_pool(
 ) -> onnx.ModelProto:
     """A binomial blur of `size` taps on each axis, after a max if there is a `max_kernel_shape`."""
     net, x, attributes = _start("quantized_blur_pool", shape, settings, "x", "y")
-    weights = opset.quantize_weights(functools.reduce(np.outer, [opset.binomial(size)] * 2)[None, None])
+    weights = opset.quantize_weights(np.outer(opset.binomial(size), opset.binomial(size))[None, None])
     op_type = "QuantizedMaxBlurPool" if "max_kernel_shape" in attributes else "QuantizedBlurPool"
     y = net.ours(op_type, x, *weights, None, None, kernel_shape=[size] * 2, **attributes)
     return net.finish(y, ir.DataType.UINT8)

@@ -84,8 +84,8 @@ def _deform(op: quantized.QuantizedDeformConv, y: np.ndarray, *inputs: Any) -> N
     sizes, limits = np.array(x.shape[1:3]), np.iinfo(x.dtype)
     fields = np.arange(op.offset_group)[:, None]
     for n in range(len(x)):
-        image = np.pad(x[n].astype(np.int32) - op.x_zero_point, [(1, 2), (1, 2), (0, 0)])
-        image = image.reshape(*image.shape[:2], op.offset_group, -1)
+        bordered = np.pad(x[n].astype(np.int32) - op.x_zero_point, [(1, 2), (1, 2), (0, 0)])
+        image = bordered.reshape(*bordered.shape[:2], op.offset_group, -1)
 
         def samples(outputs: np.ndarray, n: int = n, image: np.ndarray = image) -> np.ndarray:
             moves = offset[n][*outputs.T].reshape(len(outputs), op.offset_group, -1, 2)
