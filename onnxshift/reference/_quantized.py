@@ -133,8 +133,8 @@ def _sums(
     sums = np.empty((len(outputs), len(w)))
     for block in blocks(len(outputs), op.group * math.prod(w.shape[1:]), least=32):
         columns = read(outputs[block]).reshape(-1, len(taps), op.group, w.shape[1]).transpose(2, 0, 1, 3)
-        columns = columns.reshape(op.group, -1, matrices.shape[1]).astype(np.float64)
-        sums[block] = (columns @ matrices).swapaxes(0, 1).reshape(-1, len(w))
+        rows = columns.reshape(op.group, -1, matrices.shape[1]).astype(np.float64)
+        sums[block] = (rows @ matrices).swapaxes(0, 1).reshape(-1, len(w))
     return sums.reshape(shape)
 
 
