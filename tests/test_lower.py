@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 from onnx import parser
 
-from onnxshift import OnnxShiftError, lower, models, opset, reference
+from onnxshift import OnnxShiftError, lower, models, opset, quantize, reference
 from onnxshift.cases import table
 from onnxshift.measure.error import relative_error
 from onnxshift.rewrite import lower_ir
@@ -18,7 +18,7 @@ from tests.forms import RUNTIME_VERSION, assert_right, each, one_variant_of_each
 EXPORTS = Path(__file__).parent / "data" / "exports"
 HAS_DEFORM_CONV = RUNTIME_VERSION >= (1, 25)
 # How far a NaN or infinite pixel spreads through MaxPool, DeformConv and GridSample is up to the runtime.
-CASES = [case for case in table() if "not-finite" not in case.name]
+CASES = [case for case in table() if "not-finite" not in case.name and "Quantized" not in case.op_type]
 
 
 def op_types(model):
@@ -68,6 +68,33 @@ def test_in_onnx_runtime(case):
             assert_right(case, run(lowered(model), case.feeds()))
 
 
+def without_rounded_samples(case):
+    """A QuantizedDeformConv as the QDQ form computes it, in steps of its output."""
+    (x, w, w_scale, *rest), spec = case.inputs, case.spec
+    real = (
+        (x.astype(np.float32) - spec.x_zero_point) * np.float32(spec.x_scale),
+        w * w_scale[:, None, None, None],
+    )
+    y = reference.deform_conv(*real, *rest, **opset.written(spec.float_op))
+    return np.clip(y / spec.y_scale + spec.y_zero_point, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+
+
+def is_tame(case):
+    """Runtimes differ on what is not finite, and the deepest sums take long."""
+    finite = all(np.isfinite(array).all() for array in case.inputs if array is not None)
+    return finite and case.constant_weights and "deepest" not in case.name
+
+
+@each([case for case in table() if "Quantized" in case.op_type and is_tame(case)])
+def test_an_integer_op_in_the_qdq_form_is_within_one_step(case):
+    model = lowered(case.model(portable=False), deform_conv=False)
+    assert "DequantizeLinear" in op_types(model)
+    found = run(model, case.feeds())
+    expected = without_rounded_samples(case) if "Deform" in case.op_type else case.expected()
+    assert found.dtype == case.output_type()
+    np.testing.assert_allclose(found.astype(float), expected, atol=1e-4 if found.dtype.kind == "f" else 1)
+
+
 _IN_OPENVINO = (
     "BlurPool-reflect-uneven-float32",
     "BlurPool-wrap-negative-pads-last-float32",
@@ -98,6 +125,13 @@ def test_in_openvino(name):
     for model in models_of(case):
         for deform_conv in (True, False) if case.op_type == "DeformConv" and case.x.ndim < 5 else (True,):
             assert_right(case, run_in_openvino(lowered(model, deform_conv=deform_conv), case.feeds()))
+
+
+def test_a_quantized_network_in_openvino():
+    model = models.resnet((1, 3, 32, 32), 10, deformable=True, width=8, classes=10)
+    feeds = {"input": np.random.default_rng(0).standard_normal((1, 3, 32, 32), np.float32)}
+    result = quantize(model, [feeds], reduce_range=True)
+    assert relative_error(run_in_openvino(lowered(result), feeds), run(result, feeds)) < 0.05
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

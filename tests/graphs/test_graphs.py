@@ -32,6 +32,7 @@ def test_random_graphs_equal_stock():
     for name in ("BlurPool", "MaxBlurPool", "ConvBlurPool", "BlurUpsample", "DeformConv"):
         assert tally[f"fused {name}"] >= 5
     assert tally["saved Conv3x3"] >= 5
+    assert tally["fused QuantizedBlurPool"] >= 3
     assert tally["declined"] >= 10 and tally["tuned"] >= 10
     assert tally["elements unbounded"] < 0.05 * tally["elements"]
     assert tally["refused by stock"] + tally["wrong in the runtime's own optimizer"] < 0.1 * len(QUICK_SEEDS)
