@@ -1,4 +1,4 @@
-// Blurs tensors in the blocked layout, whose pixels hold a vector or two of channels, wholly in registers.
+// Blurs tensors whose pixels hold a few whole vectors of channels, wholly in registers.
 // The kernel walks along a row of outputs, sums the rows under each column as it goes, and keeps the last few
 // sums.
 #include <atomic>
@@ -13,8 +13,9 @@ using V = Vec<float>;
 constexpr int L = kLanes<float>;
 constexpr int64_t kLongestRow = 1 << 20;  // in elements, since a row of zeros stands for the border
 
-// Wider pixels would make the walk skip through memory, and a max needs more than 16 registers.
-constexpr int kWidestBlock = 16, kMostWindow = kRegisters > 16 ? 3 : 1;
+// Wider pixels make the walk skip through memory, which only the work saved on a max repays.
+constexpr int kWidestBlock = 16, kWidestMaxBlock = 64;
+constexpr int kMostWindow = kRegisters > 16 ? 3 : 1;  // a max needs more than 16 registers
 
 // The walk reads one column, and then does as much as the step says.
 struct Step {
@@ -106,8 +107,9 @@ bool blur_row(const BlurProblem& problem, const Walk walk, const Row& row) {
 bool blur_in_blocks(const BlurProblem& problem, void* y, Runtime& runtime) {
   const BlurAxis &height = problem.axes[1], &width = problem.axes[2];
   const int64_t block = problem.x_layout.block, taps = width.blur.kernel, window = width.max.kernel;
-  if (problem.dtype != DType::kFloat32 || block % L || block > kWidestBlock || !is_flat(problem) ||
-      !is_square(problem) || taps < 3 || taps > 4 || window > kMostWindow || width.blur.stride > taps ||
+  if (problem.dtype != DType::kFloat32 || block % L ||
+      block > (window > 1 ? kWidestMaxBlock : kWidestBlock) || !is_flat(problem) || !is_square(problem) ||
+      taps < 3 || taps > 4 || window > kMostWindow || width.blur.stride > taps ||
       width.max.size * block > kLongestRow)
     return false;
   decltype(&blur_row<3, 1>) kernel = nullptr;

@@ -83,9 +83,10 @@ ONNXSHIFT_INLINE void with_taps(int count, Body&& body) {
 template <int Unit, int N, class Body>
 ONNXSHIFT_INLINE void for_each_run(int64_t count, Body&& body, int64_t at = 0) {
   constexpr int kNext = N > 2 ? 2 : N - 1;
-  for (; (N == 1 || count >= N * Unit) && count - at > kNext * Unit; at += N * Unit) {
-    if (N > 1) at = std::min(at, count - N * Unit);
-    body(at, std::integral_constant<int, N>());
+  const int64_t last = N == 1 ? count - 1 : count - N * Unit;
+  for (;; at = last) {
+    for (; at <= last; at += N * Unit) body(at, std::integral_constant<int, N>());
+    if (last < 0 || count - at <= kNext * Unit) break;
   }
   if constexpr (N > 1) for_each_run<Unit, kNext>(count, body, at);
 }
