@@ -140,6 +140,11 @@ def test_a_kept_deformable_layer_and_blur_stay_ours():
         assert our_ops(result).count(op_type) == 1 and error(model, result) < 0.08
 
 
+def test_an_old_softmax_survives_the_raised_opset():
+    model = build("a = Conv(x, w) y = Softmax<axis=1>(a)", opset=11, w=weights(4, 4, 1, 1))
+    assert error(model, quantized(model)) < 0.03
+
+
 def test_a_merged_offset_and_mask_convolution_answers_to_either_name():
     model = models.deformable_block((1, 8, 9, 8), 8)
     for conv in [node for node in model.graph.node if node.op_type == "Conv"]:

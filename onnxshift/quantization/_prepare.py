@@ -46,7 +46,7 @@ def prepare(model: ir.Model) -> Report:
     RemoveUnusedNodesPass()(model)
     widen(model)
     opset.infer_shapes(model)
-    raise_opset(model, opset.BODY_OPSET if opset.has_our_nodes(model) else PER_CHANNEL_OPSET)
+    raise_opset(model, PER_CHANNEL_OPSET)
     for conv in [node for node in graph if is_op(node, "Conv")]:
         with contextlib.suppress(Declined):
             _fold_into(conv)
