@@ -74,13 +74,17 @@ _ROWS = {
     "no-pads": _row((1, 4, 7, 8), 3, pads=[0] * 4),
     "kernel-1": _row((2, 19, 9, 13), 35, kernel=(1, 1)),
     "not-finite-strided": _row((3, 40, 9, 14), 21, kernel=(1, 1), strides=[2, 3], pixels=_BAD_PIXELS * 3),
-    "shallow-long-rows": _row((1, 3, 23, 51), 26, kernel=(1, 1), pixels=_BAD_PIXELS, activation="relu"),
+    "not-finite-shallow-long-rows": _row(
+        (1, 3, 23, 51), 26, kernel=(1, 1), pixels=_BAD_PIXELS, activation="relu"
+    ),
     "shallow-groups": _row((2, 6, 3, 19), 60, kernel=(1, 2), group=3, offset_group=2, offsets=_WILD[:20]),
     "offset-per-channel-one-row": _row((1, 37, 1, 2), 5, kernel=(1, 1), offset_group=37, sigma=0.7),
-    "three-pixels": _row(
+    "not-finite-three-pixels": _row(
         (1, 6, 1, 3), 9, kernel=(1, 2), offset_group=6, pads=[0, 1, 0, 0], pixels=(math.inf,)
     ),
-    "1d-kernel-1": _row((2, 4, 37), 13, kernel=(1,), strides=[2], offset_scale=0.5, pixels=_BAD_PIXELS),
+    "not-finite-1d-kernel-1": _row(
+        (2, 4, 37), 13, kernel=(1,), strides=[2], offset_scale=0.5, pixels=_BAD_PIXELS
+    ),
     "kernel-7": _row((1, 7, 8, 9), 6, kernel=(7, 7)),
     "longest-kernel": _row((1, 2, 3, 9), 2, kernel=(1, 64)),
     "stride-2": _row((3, 16, 10, 11), 24, strides=[2, 2]),
