@@ -190,3 +190,12 @@ def test_all_else_survives(tmp_path):
 def test_refusals(version, nodes, message):
     with pytest.raises(OnnxShiftError, match=message):
         opset.attach(parse(version, f"{_BLUR} {nodes}"))
+
+
+def test_an_old_softmax_is_valid_where_opset_13_is_asked_for():
+    original = parser.parse_model("""<ir_version: 6, opset_import: ["": 11]>
+        g (float[2, 4, 7, 6] x) => (float[2, 4, 7, 6] y) { y = Softmax <axis = 1> (x) }""")
+    model = ir.from_proto(original)
+    raise_opset(model, 13)
+    expected, got = (session(each).run(None, {"x": X})[0] for each in (original, to_proto(model)))
+    np.testing.assert_allclose(got, expected, rtol=1e-6)

@@ -20,6 +20,7 @@ from onnxshift.graph.read import attribute, dtype_of, input_at, is_needed, label
 
 PLAIN_OPSET = 11  # From here on Slice, Pad and Clip take inputs, as every rewrite writes them.
 _OLDEST = 7
+_FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
 _RENAMED = {"DynamicSlice": "Slice", "Scatter": "ScatterElements"}
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
@@ -35,6 +36,8 @@ def raise_opset(model: ir.Model, target: int) -> None:
     if current < _OLDEST:
         raise OnnxShiftError(f"the model has opset {current}: export it at opset {_OLDEST} or later")
     nodes = [node for node in model.graph.all_nodes() if node.domain == ""]
+    if target == 13 and any(node.op_type in _FLATTENING for node in nodes):
+        target = 14  # Their new form has a Reshape with `allowzero`.
     for node in nodes:
         if obstacle := _obstacle(node, current, target):
             raise OnnxShiftError(f"cannot raise opset {current}, as node {label(node)!r} {obstacle}")
@@ -193,7 +196,7 @@ _CHANGES: tuple[tuple[int, tuple[str, ...], Callable[[ir.Node], None]], ...] = (
     (11, tuple(_RENAMED), _rename),
     (12, ("Dropout",), _drop_ratio),
     (13, ("ReduceSum", "Split", "Squeeze", "Unsqueeze"), _list_to_input),
-    (13, ("Softmax", "LogSoftmax", "Hardmax"), _flatten_around),
+    (13, _FLATTENING, _flatten_around),
     (13, ("Resize",), _drop_empty_scales),
     (14, ("BatchNormalization",), _state_training),
     (16, ("RoiAlign",), _keep_roi_grid),

@@ -12,7 +12,7 @@ from onnxshift.graph.constants import require_constant
 from onnxshift.graph.read import attribute, input_at, is_op, producer
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-PER_CHANNEL_OPSET = 14  # 13 has a scale for each channel, but raising an older Softmax to it takes 14.
+PER_CHANNEL_OPSET = 13
 _BYTES = (np.uint8, np.int8)
 
 
