@@ -16,6 +16,11 @@
 #define ONNXSHIFT_X86(name, a, b) _mm_##name(__m128i(a), __m128i(b))
 #elif defined(__aarch64__) && !defined(ONNXSHIFT_WIDE)
 #define ONNXSHIFT_NEON
+// Each vector register's number, to encode an instruction that Clang 14 will not assemble for plain Armv8.
+__asm__(
+    ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set onnxshift_v\\n, \\n\n"
+    ".endr");
 #endif
 
 ONNXSHIFT_TARGET_BEGIN
@@ -78,7 +83,9 @@ ONNXSHIFT_INLINE void multiply_add(Vec<int>& sum, FourBytes a, Vec<int> b) {
 #elif defined(ONNXSHIFT_AVX2)
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(b));
 #elif defined(ONNXSHIFT_NEON)
-  __asm__(".arch armv8.4-a\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(left), "w"(b));
+  __asm__(".inst 0x4e809400 + onnxshift_%0 + (onnxshift_%1 << 5) + (onnxshift_%2 << 16)"  // sdot
+          : "+w"(sum)
+          : "w"(left), "w"(b));
 #else
   const auto byte = [](Vec<int> v, int index) { return Vec<int>(Vec<unsigned>(v) << 8 * index) >> 24; };
   for (int index = 0; index < 4; ++index) sum += byte(left, index) * byte(b, index);
