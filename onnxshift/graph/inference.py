@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
+from onnxshift.graph import runtime_ops
 from onnxshift.graph.arithmetic import is_partial, range_length
 from onnxshift.graph.constants import held_tensor
 from onnxshift.graph.read import attribute, input_at, static_dim
@@ -19,8 +20,6 @@ from onnxshift.graph.window import read_window
 Described = tuple[ir.TypeProtocol | None, ir.Shape | None]
 # onnx's rules for these differ from what the runtime computes, for some pads and some `ceil_mode`s.
 _CONVOLUTIONS, _POOLS = ("Conv", "DeformConv", "FusedConv"), ("AveragePool", "LpPool", "MaxPool")
-# The runtime writes these, and FusedConv, into a model that it saves.
-FUSED_DOMAIN, FUSED_ACTIVATIONS = "com.microsoft", ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 # These copy or multiply the sizes that they are given. So an unknown size can go through as a huge one.
 _TAKE_SIZES = ("ConstantOfShape", "Expand", "Resize", "Tile")
 _HUGE = 1 << 40
@@ -33,8 +32,12 @@ def describe(node: ir.Node, version: int, data: Sequence[np.ndarray | None]) -> 
     if node.op_type == "Constant":
         tensor = held_tensor(node)
         return [(ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))] if tensor is not None else []
-    if x is not None and node.domain == FUSED_DOMAIN and node.op_type in FUSED_ACTIVATIONS:
-        return [(x.type, x.shape and x.shape.copy())]
+    if runtime_ops.is_runtime_op(node):
+        return _of_runtime_op(node)
+    if x is not None and x.shape and (cut := _open_cuts(node, data)):
+        # onnx gives up on the other axes too.
+        sizes = [None if {axis, axis - len(x.shape)} & cut else size for axis, size in enumerate(x.shape)]
+        return [(x.type, ir.Shape(sizes)) for _ in node.outputs]
     if x is not None and node.op_type in _CONVOLUTIONS + _POOLS:
         return _windowed(node, x)
     if x is not None and x.shape is None and node.op_type == "Transpose" and attribute(node, "perm"):
@@ -67,6 +70,28 @@ def ask_onnx(
     )
     found = _ask_onnx(node.domain, node.op_type, version, attributes, inputs, len(node.outputs))
     return [(kind, shape and _undisputed(node, data, shape.copy())) for kind, shape in found]
+
+
+def _of_runtime_op(node: ir.Node) -> list[Described]:
+    given = [None if x is None or x.shape is None else x.shape.dims for x in node.inputs]
+    shapes = runtime_ops.output_shapes(node, given)
+    found: list[Described] = [(None, None)] * (max(shapes) + 1)
+    for index, shape in shapes.items():
+        found[index] = runtime_ops.output_type(node), None if shape is None else ir.Shape(shape)
+    return found
+
+
+def _open_cuts(node: ir.Node, data: Sequence[np.ndarray | None]) -> set[int]:
+    """The axes of a Split or a Slice, if they are known and only a run tells where it cuts them."""
+    if node.op_type not in ("Split", "Slice"):
+        return set()
+    known = [None if is_partial(array) else array for array in data]
+    if all(x is None or array is not None for x, array in zip(node.inputs[1:], known[1:], strict=True)):
+        return set()
+    if node.op_type == "Split":
+        return {attribute(node, "axis", 0)}
+    axes = known[3] if len(known) > 3 else None
+    return set() if axes is None else set(axes.ravel().tolist())
 
 
 def _undisputed(node: ir.Node, data: Sequence[np.ndarray | None], shape: ir.Shape) -> ir.Shape:

@@ -34,6 +34,10 @@ _ALIGNMENT = 4096  # Runtimes map external data straight into memory.
 def serialize(model: ir.Model) -> onnx.ModelProto:
     """Every model leaves the IR through here, so no edit has to keep names unique."""
     fix_names(model.graph)
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.type is None:  # A file cannot hold a shape alone, and the IR would warn of each one.
+                value.shape = None
     proto = ir.serde.serialize_model(model)
     maps.restore(model, proto)
     if model.meta.get(HAS_RAW_TEXT):

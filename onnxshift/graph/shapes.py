@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
-from onnxshift.graph import constants, inference
+from onnxshift.graph import constants, inference, runtime_ops
 from onnxshift.graph.inference import Described
 from onnxshift.graph.read import is_op, static_shape, subgraphs
 
@@ -61,7 +61,9 @@ class _Walk:
         for rule in self._rules:
             if (found := rule(node)) is not None:
                 return found
-        is_fused = is_op(node, "FusedConv", *inference.FUSED_ACTIVATIONS, domain=inference.FUSED_DOMAIN)
+        is_fused = runtime_ops.is_runtime_op(node) or is_op(
+            node, "FusedConv", domain=runtime_ops.FUSED_DOMAIN
+        )
         if (node.domain not in ("", "ai.onnx.ml") and not is_fused) or node.domain not in self._versions:
             return ()
         return inference.describe(node, self._versions[node.domain], [self._data(x) for x in node.inputs])

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.errors import Declined
-from onnxshift.graph import arithmetic, constants, inference
+from onnxshift.graph import arithmetic, constants, inference, runtime_ops
 from onnxshift.graph.formula import Formula, Size, product, quotient
 from onnxshift.graph.read import FLOATS, attribute, input_at, is_op, static_shape, subgraphs
 from onnxshift.graph.window import ENDLESS, Window, read_window
@@ -68,9 +68,9 @@ class Sizes:
     def sketch(self, node: ir.Node) -> Sequence[Sketch]:
         """The shapes of a node's outputs, once those of its inputs are settled."""
         shapes = [self.shape(value) for value in node.inputs]
-        if is_op(node, *inference.FUSED_ACTIVATIONS, domain=inference.FUSED_DOMAIN):
-            return shapes[:1]
-        if node.domain != "" and not is_op(node, "FusedConv", domain=inference.FUSED_DOMAIN):
+        if runtime_ops.is_runtime_op(node):
+            return list(map(runtime_ops.output_shapes(node, shapes).get, range(len(node.outputs))))
+        if node.domain != "" and not is_op(node, "FusedConv", domain=runtime_ops.FUSED_DOMAIN):
             return []
         if rule := _RULES.get(node.op_type):
             return [rule(self, node, *shapes)]

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnxshift.errors import Declined
 from onnxshift.graph.formula import Size
-from onnxshift.graph.inference import FUSED_DOMAIN
 from onnxshift.graph.read import attribute, input_at, is_op, producer, static_dim
+from onnxshift.graph.runtime_ops import FUSED_DOMAIN
 from onnxshift.graph.sizes import Shape, Sizes
 from onnxshift.graph.window import read_pad, read_window
 from onnxshift.rewrite.spelled_out.search import first_readers, nearest
