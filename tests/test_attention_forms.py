@@ -1,7 +1,9 @@
 """The exported forms of deformable attention become one node. tests/graphs varies each of their steps."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from onnxruntime.transformers import float16
 
@@ -109,24 +111,105 @@ CUTS = {
 }
 
 
-@pytest.mark.parametrize("cut", CUTS)
-@pytest.mark.parametrize("sides", [[3, 5, 2, 1], [1, 2, 7, 3]])
-def test_level_sizes_that_only_a_run_tells(cut, sides):
+def run_time_levels(cut, sides, body=RUN_TIME_LEVELS, **more):
     constants = {f"n{n}": [n] for n in range(5)} | {"k0": 0, "k1": 1, "folded": [-1, 4], "points": [2, 3]}
     model = build(
-        RUN_TIME_LEVELS.format(cut=CUTS[cut]),
+        body.format(cut=CUTS[cut]),
         (2, "S", 3, 4),
         inputs=", int64[4] sides, float[2, 7, 3, 5, 2] grid",
         grids=[6, 7, 5, 2],
         weights=noise(6, 1, 7, 5),
-        **constants,
+        **constants | more,
     )
     pixels = sides[0] * sides[1] + sides[2] * sides[3] + (cut == "Slices")
     feeds = {"x": noise(2, pixels, 3, 4), "grid": noise(2, 7, 3, 5, 2) * 0.7}
-    feeds = {name: array.astype(np.float32) for name, array in feeds.items()} | {"sides": np.array(sides)}
-    rewritten(model, feeds)
+    return model, singles(feeds) | {"sides": np.array(sides)}
+
+
+def singles(feeds):
+    return {name: array.astype(np.float32) for name, array in feeds.items()}
+
+
+def the_node(model):
     (node,) = [node for node in onnxshift.optimize(model).graph.node if node.op_type == "DeformAttention"]
-    assert node.input[0] == "x"
+    return node
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("sides", [[3, 5, 2, 1], [1, 2, 7, 3]])
+def test_level_sizes_that_only_a_run_tells(cut, sides):
+    model, feeds = run_time_levels(cut, sides)
+    rewritten(model, feeds)
+    assert the_node(model).input[0] == "x"
+
+
+@pytest.mark.parametrize("cut", ["Split", "Slices"])
+def test_the_width_is_read_off_a_level_as_in_d_fine(cut):
+    measured = "size = Shape(p0)  width = Slice(size, n2, n3)  rest = Neg(n1)  t0 ="
+    body = RUN_TIME_LEVELS.replace("t0 =", measured).replace("(folded,", "(rest, width,")
+    model, feeds = run_time_levels(cut, [3, 5, 2, 1], body)
+    assert "DeformAttention" in rewritten(model, feeds)[0]
+
+
+def test_a_file_that_the_runtime_has_optimized(tmp_path):
+    body = RUN_TIME_LEVELS.replace("(grid)", "(turned)").replace("Reshape(g, grids)", "Reshape(g, target)")
+    before = """b = Transpose<perm=[0, 1, 2, 4, 3]>(grid)  c = MatMul(b, mixing)  d = Neg(c)
+        turned = Transpose<perm=[0, 1, 2, 4, 3]>(d)  size = Shape(d)  count = Slice(size, n4, n5)
+        target = Concat<axis=0>(leading, count, n2)"""
+    more = {"mixing": noise(5, 5) / 2, "leading": [6, 7], "n5": [5]}
+    model, feeds = run_time_levels("Slices", [3, 5, 2, 1], before + body, **more)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = saved = str(tmp_path / "saved.onnx")
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    assert "FusedMatMul" in [node.op_type for node in onnx.load(saved).graph.node]
+    session = onnxshift.InferenceSession(saved)
+    assert [fusion.op_type for fusion in session.report.fused] == ["DeformAttention"]
+    np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=1e-5)
+
+
+def test_a_grid_whose_batch_has_a_name_of_its_own_needs_no_transpose():
+    body = RUN_TIME_LEVELS.replace("Reshape(g, grids)", "Reshape(g, open)").replace(
+        "(a, weights)", "(a, fed)"
+    )
+    model, feeds = run_time_levels("Split", [3, 5, 2, 1], body, open=[-1, 7, 5, 2])
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("fed", onnx.TensorProto.FLOAT, ["k", 1, 7, 5])
+    )
+    for value, name in zip(model.graph.input, ("n", None, "m"), strict=False):
+        if name:
+            value.type.tensor_type.shape.dim[0].dim_param = name
+    rewritten(model, feeds | singles({"fed": noise(6, 1, 7, 5)}))
+    assert the_node(model).input[2] == "grid"
+
+
+@pytest.mark.parametrize("wide", ["centres", "shares"])
+def test_float32_operands_are_not_rounded_to_float16(wide):
+    """As under autocast, the linear layers are in float16 and the sampling is not."""
+    body = """pixels = Cast<to=1>(x)  image = Reshape(pixels, level)
+        moved = Cast<to=1>(offsets)  c = Cast<to=1>(centres)  at = Add(c, moved)
+        t = Transpose<perm=[0, 2, 1, 3, 4]>(at)  grid = Reshape(t, folded)  s = GridSample(image, grid)
+        k = Cast<to=1>(shares)  m = Mul(s, k)  total = ReduceSum(m, last)  y = Cast<to=10>(total)"""
+    feeds = {
+        "x": np.ones((1, 1, 2, 120000)) if wide == "shares" else noise(1, 1, 2, 120000),
+        "offsets": noise(1, 6, 1, 2, 2) / 100,
+        "centres": noise(1, 6, 1, 1, 2) / 4,
+        "shares": np.tile([1000.2, -999], (1, 1, 6, 1)) if wide == "shares" else noise(1, 1, 6, 2),
+    }
+    feeds = {name: x.astype(np.float32 if name == wide else np.float16) for name, x in feeds.items()}
+    declared = [f", float{'16' * (name != wide)}{list(x.shape)} {name}" for name, x in feeds.items()]
+    model = build(
+        body,
+        feeds["x"].shape,
+        np.float16,
+        inputs="".join(declared[1:]),
+        folded=[1, 6, 2, 2],
+        last=[3],
+        level=[1, 2, 300, 400],
+    )
+    session = onnxshift.InferenceSession(model.SerializeToString())
+    assert [fusion.op_type for fusion in session.report.fused] == ["DeformAttention"]
+    np.testing.assert_allclose(session.run(None, feeds)[0], stock(model).run(None, feeds)[0], atol=4e-3)
 
 
 def test_a_form_in_float16():

@@ -156,9 +156,9 @@ def _plan(tracer: Tracer, nodes: total.Nodes, found: total.Total, heads: int) ->
 
     is_filled = True
     if joined := levels.whole(tracer, planes, "pixel", None):
-        planes, is_filled = [joined[0]], joined[1]
+        planes, is_filled = [tracer.with_own_sizes(joined[0])], joined[1]
     if (joined := levels.whole(tracer, grids, "point", found.points)) and joined[1]:
-        grids = [joined[0]]
+        grids = [tracer.with_own_sizes(joined[0])]
 
     weights = tracer.with_own_sizes((found.weights[0], substituted(found.weights[1], {"image": image})))
     logits = _logits(*tracer.upstream(weights)[-1], found)
@@ -215,9 +215,22 @@ def _tail(tracer: Tracer, result: Step, heads: int, checked: dict[str, list[Size
 
 
 def _dtype(plan: _Plan, image: ir.Value, grid: ir.Value | None) -> ir.DataType:
-    """The value's type, unless that would round a wider grid to float16."""
+    """The type in which the graph samples, or a narrower one if it only widens that for the layer.
+
+    The samples' type gives way to float32 where it would round a wider grid to float16.
+    """
     for value in (image, grid, plan.weights[0], plan.tail[-1][0]):
         require_supported(None if value is None else value.dtype)
-    dtype = min(filter(None, (image.dtype, plan.value[0][0].dtype)), key=lambda each: each.itemsize)
-    is_wider = any(value.dtype != ir.DataType.FLOAT16 for value, _ in plan.grids)
+    assert grid is not None
+
+    def widest(values: list[ir.Value]) -> ir.DataType:
+        return max((value.dtype or ir.DataType.DOUBLE for value in values), key=lambda each: each.itemsize)
+
+    def narrower(*types: ir.DataType) -> ir.DataType:
+        return min(types, key=lambda each: each.itemsize)
+
+    positions = [value for value, _ in plan.grids] + plan.locations.others
+    ends = [value for value, _ in (*plan.value, plan.weights, plan.tail[-1])]
+    dtype = narrower(widest([image]), widest(ends + positions))
+    is_wider = narrower(widest([grid]), widest(positions)) != ir.DataType.FLOAT16
     return ir.DataType.FLOAT if dtype == ir.DataType.FLOAT16 and is_wider else dtype

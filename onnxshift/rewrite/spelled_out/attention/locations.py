@@ -29,6 +29,11 @@ class Locations:
     reference: ir.Value | None = None
     factors: list[tuple[str, ir.Value]] = field(default_factory=list)
 
+    @property
+    def others(self) -> list[ir.Value]:
+        """What the op reads besides the offsets."""
+        return [value for value in (self.reference, *(factor for _, factor in self.factors)) if value]
+
     def operands(self, build: Builder, sizes: Sizes, dtype: ir.DataType) -> list[Operand]:
         """Writes the op's `reference` and `scale`."""
         rank = len(self.offsets[1].shape)

@@ -60,7 +60,8 @@ class Tracer:
             if shape := self.sizes.shape(value):
                 own = shape[0], quotient(shape[0], size_of(layout, "head"))
                 for batch in (size_of(layout, "batch"), *(size for size in own if isinstance(size, Formula))):
-                    if read := _recounted(Layout(shape, _resized(layout.order, "batch", batch)), shape):
+                    read = _recounted(Layout(shape, _resized(layout.order, "batch", batch)), shape)
+                    if read and _may_agree(read, layout):
                         return value, read
         return start
 
@@ -151,6 +152,16 @@ def _recounted(layout: Layout, shape: Shape | None) -> Layout | None:
     found = Layout(shape, _resized(layout.order, name, length))
     return (
         found if product(index.size for index in found.order) == product(shape) and is_plain(found) else None
+    )
+
+
+def _may_agree(one: Layout, other: Layout) -> bool:
+    """Not where an index is a multiple of the other's, as when a Reshape moves frames into the batch."""
+    pairs = [(size_of(one, name), size_of(other, name)) for name in ("batch", "query", "pixel")]
+    return all(
+        a == b
+        or not (isinstance(a - b, int) or any(isinstance(n, int) for n in (quotient(a, b), quotient(b, a))))
+        for a, b in pairs
     )
 
 
