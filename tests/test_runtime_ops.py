@@ -5,11 +5,11 @@ import onnx
 import onnxruntime
 import pytest
 
-from onnxshift import InferenceSession, opset
+from onnxshift import InferenceSession, opset, optimize
 from onnxshift.graph.load import load_model
 from onnxshift.graph.save import to_proto
 from onnxshift.graph.sizes import Sizes
-from tests.rewriting import binomial, build, noise, stock
+from tests.rewriting import binomial, build, check, noise, stock
 
 OPERANDS = {
     "row": noise(16),
@@ -71,6 +71,18 @@ def test_a_layer_after_the_blocked_layout_is_fused(tmp_path):
     session = InferenceSession(saved)
     assert [fusion.op_type for fusion in session.report.fused] == ["BlurUpsample"]
     np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["splits", "gemm_input_shape"])
+def test_a_constant_that_the_runtime_named_does_not_stop_its_next_fusion(name):
+    body = f"""b = Conv<group=4>(x, w)  r = Reshape(b, flat)  m = MatMul(r, matrix)  a = Add(m, row)
+        left = Gather(a, first)  right = Gather(a, second)  d = Sub(left, right)
+        u = Unsqueeze(d, axes)  y = Tile(u, {name})"""
+    constants = {name: [1, 3, 1, 2], "flat": [2, 4, 42], "first": 0, "second": 1, "axes": [0, 1]}
+    model = build(body, matrix=noise(42, 5), row=noise(5), **constants)
+    assert check(model)[0].startswith("BlurPool")
+    assert InferenceSession(model.SerializeToString()).report.fused
+    assert name not in [tensor.name for tensor in optimize(model).graph.initializer]
 
 
 def test_a_shape_without_a_type_is_saved_in_silence(caplog):

@@ -1,6 +1,7 @@
 """Brings a model to the plain form that the rest of this package expects, with its meaning unchanged."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,9 @@ from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 
 from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.read import subgraphs
+
+# The runtime's fusions give new constants these names unchecked, and fail if a file that it saved has them.
+_RUNTIME_NAMES = re.compile(r"(splits|gemm_(input|output)_shape)(_token_\d+)?")
 
 
 def normalize(model: ir.Model, kept_domain: str | None = None) -> None:
@@ -57,12 +61,15 @@ def fix_names(graph: ir.Graph) -> None:
             *(output for node in scope for output in node.outputs),
         )
     )
-    _make_unique([value for value in values if value.name != ""])
+    constants = (value for value in values if value.is_initializer())
+    private = (value for value in constants if not (value.is_graph_input() or value.is_graph_output()))
+    reserved = [value.name for value in private if _RUNTIME_NAMES.fullmatch(value.name or "")]
+    _make_unique([value for value in values if value.name != ""], reserved)
     _make_unique([node for scope in graphs for node in scope if node.name])
 
 
-def _make_unique(named: Iterable[Any]) -> None:
-    first: dict[str | None, Any] = {None: None}
+def _make_unique(named: Iterable[Any], reserved: Iterable[str | None] = ()) -> None:
+    first: dict[str | None, Any] = dict.fromkeys((None, *reserved))
     twins = [each for each in named if first.setdefault(each.name, each) is not each]
     numbers = itertools.count(1)
     for each in twins:
