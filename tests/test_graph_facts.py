@@ -26,7 +26,7 @@ OPERANDS = {
     "flags": [True, False] * 2, "size": [2, 3, 1, 1], "keep": [0, -1], "parts": [1, 3], "times": [2, 1, 2],
     "none": np.zeros(0, np.int64),
 }  # fmt: skip
-UNARY = ["Abs", "Ceil", "Floor", "Identity", "Neg", "Reciprocal", "Sqrt", "Transpose", "Squeeze"]
+UNARY = ["Abs", "Ceil", "Exp", "Floor", "Identity", "Neg", "Reciprocal", "Sqrt", "Transpose", "Squeeze"]
 BINARY = ["Add", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Sub", "Mod<fmod=1>"]
 CHAINS = [
     *(f"{op}(a)" for op in UNARY),
@@ -87,8 +87,12 @@ def assert_claims_hold(model, feeds):
     return sum(size is not None for claim in claims.values() for size in claim or ())
 
 
+RESIZABLE = [row for row in INDEX if (EXPORTS / f"{row['name']}.alt.npz").exists()]
+
+
 @pytest.mark.parametrize(
-    "name", [row["name"] for row in INDEX if row["name"].endswith("_dyn") and row["group"] != "forms"][::3]
+    "name",
+    [row["name"] for row in RESIZABLE if row["name"].endswith("_dyn") and row["group"] != "forms"][::3],
 )
 def test_the_shapes_of_an_export_hold_at_another_size(name):
     model, sample = onnx.load(EXPORTS / f"{name}.onnx"), np.load(EXPORTS / f"{name}.alt.npz")
