@@ -193,7 +193,7 @@ def test_random_offsets_and_boxes_fit_their_ops(command, name):
 def test_a_wrong_rewrite_is_not_written(command, monkeypatch, attribute):
     model, report = onnxshift.rewrite.optimize_with_report(BLUR)
     next(node for node in model.graph if node.op_type == "BlurPool").attributes.add(attribute)
-    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: (model, report))
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda *_: (model, report))
     Path("out.onnx").write_text("old")
     assert "out.onnx was not written" in command("optimize", BLUR, "-o", "out.onnx", status=1)
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
@@ -202,7 +202,7 @@ def test_a_wrong_rewrite_is_not_written(command, monkeypatch, attribute):
 def test_an_output_that_rounding_decides_is_named_and_not_refused(command, monkeypatch):
     text = "g (float[99] x) => (float[99] y) {{ k = Constant<value_float={}>() z = Mul(x, k) y = Sin(z) }}"
     nearly = onnxshift.rewrite.optimize_with_report(save("nearly.onnx", text.format("10000.01")))
-    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: nearly)
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda *_: nearly)
     out = command("optimize", save("in.onnx", text.format("10000.0")), "-o", "out.onnx")
     assert "Not proven: the output 'y'" in out
 
@@ -213,7 +213,7 @@ def test_a_few_flips_of_whole_numbers_are_not_refused(command, monkeypatch, kind
     text = f"""g (float[99999] x) => ({kind}[99999] y) {{
         k = Constant<value_float=FACTOR>() z = Mul(x, k) r = Round(z) y = Cast<to={to}>(r) }}"""
     nearly = onnxshift.rewrite.optimize_with_report(save("nearly.onnx", text.replace("FACTOR", factor)))
-    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: nearly)
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda *_: nearly)
     out = command("optimize", save("in.onnx", text.replace("FACTOR", "50.0")), "-o", "o.onnx", status=status)
     assert status or "Not proven: the output 'y'" in out
 
@@ -221,7 +221,7 @@ def test_a_few_flips_of_whole_numbers_are_not_refused(command, monkeypatch, kind
 def test_a_wrong_region_beside_a_large_value_is_not_written(command, monkeypatch):
     text = "g (float[8] x) => (float[8] y) <float[8] k = {{1e9,1e9,1e9,1e9,1e9,1,1,{}}}> {{ y = Mul(x, k) }}"
     wrong = onnxshift.rewrite.optimize_with_report(save("wrong.onnx", text.format("1.01")))
-    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: wrong)
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda *_: wrong)
     out = command("optimize", save("in.onnx", text.format("1")), "-o", "out.onnx", status=1)
     assert re.search(r"1 of 8 elements, such as \S+ for \S+ at \[7\]", out)
 
@@ -231,7 +231,7 @@ def test_a_file_that_is_wrong_without_the_library_is_not_written(command, monkey
     (body,) = model.functions.values()
     body.append(negated := ir.node("Neg", body.outputs[:], outputs=[ir.Value(name="negated")]))
     body.outputs[0] = negated.outputs[0]
-    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda _: (model, report))
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda *_: (model, report))
     assert "without the library, the output" in command("optimize", BLUR, "-o", "out.onnx", status=1)
 
 
