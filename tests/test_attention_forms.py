@@ -183,6 +183,17 @@ def test_a_grid_whose_batch_has_a_name_of_its_own_needs_no_transpose():
     assert the_node(model).input[2] == "grid"
 
 
+@pytest.mark.parametrize("target", ["frames", "counted"])
+def test_a_reshape_that_moves_frames_into_the_batch_stays(target):
+    body = f"""size = Shape<end=1>(x)  counted = Concat<axis=0>(size, rest)  g = Reshape(grid, {target})
+        g0, g1 = Split<axis=2, num_outputs=2>(g)  a0 = GridSample(x, g0)  a1 = GridSample(x, g1)
+        a = Concat<axis=3>(a0, a1)  m = Mul(a, weights)  y = ReduceSum(m, last)"""
+    inputs = ", float[n, all, 6, 2] grid, float[m, 1, q, 6] weights"
+    model = build(body, ("m", 4, 5, 6), inputs=inputs, frames=[-1, 7, 6, 2], rest=[-1, 6, 2], last=[3])
+    feeds = singles({"x": noise(6, 4, 5, 6), "grid": noise(2, 21, 6, 2), "weights": noise(6, 1, 7, 6)})
+    assert "DeformAttention" in rewritten(model, feeds)[0]
+
+
 @pytest.mark.parametrize("wide", ["centres", "shares"])
 def test_float32_operands_are_not_rounded_to_float16(wide):
     """As under autocast, the linear layers are in float16 and the sampling is not."""

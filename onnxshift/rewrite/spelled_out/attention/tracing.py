@@ -5,6 +5,7 @@ so their formulas often differ. Each tensor is read with sizes of its own, and t
 """
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ class Tracer:
                 own = shape[0], quotient(shape[0], size_of(layout, "head"))
                 for batch in (size_of(layout, "batch"), *(size for size in own if isinstance(size, Formula))):
                     read = _recounted(Layout(shape, _resized(layout.order, "batch", batch)), shape)
-                    if read and _may_agree(read, layout):
+                    if read and _keeps_batch(read, layout):
                         return value, read
         return start
 
@@ -155,14 +156,18 @@ def _recounted(layout: Layout, shape: Shape | None) -> Layout | None:
     )
 
 
-def _may_agree(one: Layout, other: Layout) -> bool:
-    """Not where an index is a multiple of the other's, as when a Reshape moves frames into the batch."""
-    pairs = [(size_of(one, name), size_of(other, name)) for name in ("batch", "query", "pixel")]
-    return all(
-        a == b
-        or not (isinstance(a - b, int) or any(isinstance(n, int) for n in (quotient(a, b), quotient(b, a))))
-        for a, b in pairs
-    )
+def _keeps_batch(read: Layout, layout: Layout) -> bool:
+    """Tells that the reshapes between the two leave the batch as it is, and move no frames into it.
+
+    One size that stays proves it. Otherwise heads or channels must lie between, which that would scramble.
+    """
+    name = "pixel" if "pixel" in names(layout.order) else "query"
+    pairs = [(size_of(read, each), size_of(layout, each)) for each in ("batch", name)]
+    if any(a == b for a, b in pairs):
+        return True
+    before = itertools.takewhile(lambda each: name not in names(each), read.axes)
+    is_parted = any(index.name != "batch" for each in before for index in each)
+    return is_parted and not any(quotient(a, b) or quotient(b, a) for a, b in pairs)
 
 
 def _resized(order: Axis, name: str, size: Size) -> Axis:
