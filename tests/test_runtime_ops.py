@@ -73,7 +73,7 @@ def test_a_layer_after_the_blocked_layout_is_fused(tmp_path):
     np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["splits", "gemm_input_shape"])
+@pytest.mark.parametrize("name", ["splits", "squeeze_axes", "gemm_input_shape"])
 def test_a_constant_that_the_runtime_named_does_not_stop_its_next_fusion(name):
     body = f"""b = Conv<group=4>(x, w)  r = Reshape(b, flat)  m = MatMul(r, matrix)  a = Add(m, row)
         left = Gather(a, first)  right = Gather(a, second)  d = Sub(left, right)

@@ -12,7 +12,7 @@ from onnxshift.errors import OnnxShiftError
 from onnxshift.graph.read import subgraphs
 
 # The runtime's fusions give new constants these names unchecked, and fail if a file that it saved has them.
-_RUNTIME_NAMES = re.compile(r"(splits|gemm_(input|output)_shape)(_token_\d+)?")
+_RUNTIME_NAMES = re.compile(r"(splits|squeeze_axes|gemm_(input|output)_shape)(_token_\d+)?")
 
 
 def normalize(model: ir.Model, kept_domain: str | None = None) -> None:
