@@ -48,7 +48,7 @@ for command in sys.argv[1:]:
 print(json.dumps(failures))
 """
 ARGUMENTS = {
-    **dict.fromkeys(["optimize", "lower", "antialias"], "m.onnx -o out.onnx"),
+    **dict.fromkeys(["optimize", "lower", "antialias", "quantize"], "m.onnx -o out.onnx"),
     **dict.fromkeys(["shift", "offsets"], "m.onnx --image m.onnx"),
     "bench": "m.onnx",
 }
@@ -64,7 +64,7 @@ def failures(folder, script, *arguments):
 
 def test_each_name_that_needs_the_runtime_says_so_and_the_others_work(tmp_path):
     found = failures(tmp_path, TRY_NAMES)
-    assert set(found) == {"InferenceSession", "analysis", "patch", "register", "unpatch"}
+    assert set(found) == {"InferenceSession", "analysis", "patch", "quantize", "register", "unpatch"}
     assert set(found.values()) == {f"{MISSING} for an NVIDIA card"}
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxshift.cases.case import ACTIVATIONS, DTYPES, Case, generator, ints, pick, sprinkle, typed, variants
 
-_BORDERS = ("reflect", "edge", "zero", "wrap")
-_NOT_FINITE = (math.inf, math.nan, -math.inf)
+BORDERS = ("reflect", "edge", "zero", "wrap")
+NOT_FINITE = (math.inf, math.nan, -math.inf)
 
 
 def _blur(
@@ -45,114 +45,125 @@ def _blur(
     return Case(name, op_type, typed(dtype, x, second, third), attributes, constant)
 
 
-def _row(*shape: int, **settings: Any) -> dict[str, Any]:
+def blur_row(*shape: int, **settings: Any) -> dict[str, Any]:
     return {"shape": shape, **settings}
 
 
 _BLUR = {
-    **{f"taps{k}": _row(1, 5, 13, 17, kernel_shape=[k, k]) for k in range(1, 8)},
+    **{f"taps{k}": blur_row(1, 5, 13, 17, kernel_shape=[k, k]) for k in range(1, 8)},
     **{
         f"{border}-{name}": row | {"border": border, "any_taps": True}
-        for border in _BORDERS
+        for border in BORDERS
         for name, row in {
-            "uneven": _row(2, 3, 9, 12, kernel_shape=[4, 3], strides=[1, 3], pads=[3, 0, 1, 2]),
-            "negative-pads": _row(1, 2, 8, 7, pads=[-2, 6, 7, -3], strides=[1, 1]),
-            "pads-past-image": _row(1, 9, 2, 3, kernel_shape=[7, 5], pads=[6, 8, 9, 5]),
-            "one-pixel": _row(2, 3, 1, 1),
-            "narrow-planes": _row(3, 21, 6, 3, scale=True, bias=True),
-            "one-column": _row(2, 3, 41, 1, kernel_shape=[4, 3], strides=[3, 2]),
-            "wide-rows": _row(1, 2, 5, 131),
-            "1d": _row(2, 3, 75, kernel_shape=[4]),
-            "3d": _row(1, 3, 5, 6, 7, kernel_shape=[2, 3, 4], strides=[1, 2, 3]),
+            "uneven": blur_row(2, 3, 9, 12, kernel_shape=[4, 3], strides=[1, 3], pads=[3, 0, 1, 2]),
+            "negative-pads": blur_row(1, 2, 8, 7, pads=[-2, 6, 7, -3], strides=[1, 1]),
+            "pads-past-image": blur_row(1, 9, 2, 3, kernel_shape=[7, 5], pads=[6, 8, 9, 5]),
+            "one-pixel": blur_row(2, 3, 1, 1),
+            "narrow-planes": blur_row(3, 21, 6, 3, scale=True, bias=True),
+            "one-column": blur_row(2, 3, 41, 1, kernel_shape=[4, 3], strides=[3, 2]),
+            "wide-rows": blur_row(1, 2, 5, 131),
+            "1d": blur_row(2, 3, 75, kernel_shape=[4]),
+            "3d": blur_row(1, 3, 5, 6, 7, kernel_shape=[2, 3, 4], strides=[1, 2, 3]),
         }.items()
     },
     **{
-        f"{rule.lower()}-{size}": _row(1, 4, size, 9, kernel_shape=[5, 4], auto_pad=rule, border=border)
+        f"{rule.lower()}-{size}": blur_row(1, 4, size, 9, kernel_shape=[5, 4], auto_pad=rule, border=border)
         for rule in ("SAME_UPPER", "SAME_LOWER")
         for size, border in ((10, "zero"), (11, "reflect"))
     },
     **{
-        f"affine-{name}": _row(2, 19, 7, 6, scale=True, bias=True, **act) for name, act in ACTIVATIONS.items()
+        f"affine-{name}": blur_row(2, 19, 7, 6, scale=True, bias=True, **act)
+        for name, act in ACTIVATIONS.items()
     },
-    "same-ignores-pads": _row(
+    "same-ignores-pads": blur_row(
         1, 2, 8, 9, kernel_shape=[2, 3], strides=[4, 3], auto_pad="SAME_UPPER", pads=[3] * 4
     ),
-    "scale-only": _row(1, 7, 6, 5, scale=True),
-    "bias-only": _row(1, 7, 6, 5, bias=True),
-    "varying-weights": _row(2, 5, 6, 7, scale=True, bias=True, constant=False),
-    "inverted-clip": _row(1, 2, 5, 4, activation="clip", alpha=1.0, beta=-1.0),
-    "one-channel": _row(3, 1, 18, 67, kernel_shape=[5, 5]),
-    "tiny-planes": _row(2, 40, 4, 4, kernel_shape=[4, 4]),
-    "planes-of-14": _row(1, 33, 14, 14),
-    "vectors-of-channels": _row(2, 16, 7, 9, scale=True, bias=True, border="zero", any_taps=True),
-    "paired-planes": _row(3, 3, 9, 7, scale=True, bias=True, border="zero", any_taps=True),
-    "one-row": _row(2, 7, 1, 71, scale=True, border="zero", any_taps=True),
-    "not-finite-many-bands": _row(1, 2, 57, 131, kernel_shape=[4, 4], any_taps=True, pixels=_NOT_FINITE),
-    "not-finite-odd-long-taps": _row(1, 2, 12, 150, kernel_shape=[11, 11], any_taps=True, pixels=_NOT_FINITE),
-    "one-column": _row(1, 3, 21, 1),
-    "stride-1": _row(1, 8, 6, 70, strides=[1, 1]),
-    "stride-past-taps": _row(1, 3, 23, 70, kernel_shape=[2, 3], strides=[5, 4]),
-    "most-taps": _row(1, 2, 3, 70, kernel_shape=[2, 64], any_taps=True),
-    "only-padding": _row(1, 2, 4, 4, pads=[-5, 4, 6, -5], border="zero", bias=True),
-    "1d-long": _row(1, 17, 301, kernel_shape=[5], strides=[3], scale=True),
-    "3d-same": _row(2, 9, 4, 5, 6, auto_pad="SAME_UPPER", border="zero", bias=True, activation="relu"),
-    "empty-batch": _row(0, 3, 6, 5, bias=True),
-    "not-finite": _row(1, 3, 11, 37, pixels=_NOT_FINITE * 2, activation="relu"),
-    "not-finite-zero": _row(2, 9, 7, 6, pixels=_NOT_FINITE * 2, border="zero", **ACTIVATIONS["clip"]),
-    "not-finite-zero-tap": _row(1, 2, 20, pixels=_NOT_FINITE, taps=[0.0, 1.0, 0.5]),
-    "not-finite-skipped": _row(1, 2, 9, 40, pixels=_NOT_FINITE * 6, kernel_shape=[2, 2], strides=[3, 3]),
+    "scale-only": blur_row(1, 7, 6, 5, scale=True),
+    "bias-only": blur_row(1, 7, 6, 5, bias=True),
+    "varying-weights": blur_row(2, 5, 6, 7, scale=True, bias=True, constant=False),
+    "inverted-clip": blur_row(1, 2, 5, 4, activation="clip", alpha=1.0, beta=-1.0),
+    "one-channel": blur_row(3, 1, 18, 67, kernel_shape=[5, 5]),
+    "tiny-planes": blur_row(2, 40, 4, 4, kernel_shape=[4, 4]),
+    "planes-of-14": blur_row(1, 33, 14, 14),
+    "vectors-of-channels": blur_row(2, 16, 7, 9, scale=True, bias=True, border="zero", any_taps=True),
+    "paired-planes": blur_row(3, 3, 9, 7, scale=True, bias=True, border="zero", any_taps=True),
+    "one-row": blur_row(2, 7, 1, 71, scale=True, border="zero", any_taps=True),
+    "not-finite-many-bands": blur_row(1, 2, 57, 131, kernel_shape=[4, 4], any_taps=True, pixels=NOT_FINITE),
+    "not-finite-odd-long-taps": blur_row(
+        1, 2, 12, 150, kernel_shape=[11, 11], any_taps=True, pixels=NOT_FINITE
+    ),
+    "one-column": blur_row(1, 3, 21, 1),
+    "stride-1": blur_row(1, 8, 6, 70, strides=[1, 1]),
+    "stride-past-taps": blur_row(1, 3, 23, 70, kernel_shape=[2, 3], strides=[5, 4]),
+    "most-taps": blur_row(1, 2, 3, 70, kernel_shape=[2, 64], any_taps=True),
+    "only-padding": blur_row(1, 2, 4, 4, pads=[-5, 4, 6, -5], border="zero", bias=True),
+    "1d-long": blur_row(1, 17, 301, kernel_shape=[5], strides=[3], scale=True),
+    "3d-same": blur_row(2, 9, 4, 5, 6, auto_pad="SAME_UPPER", border="zero", bias=True, activation="relu"),
+    "empty-batch": blur_row(0, 3, 6, 5, bias=True),
+    "not-finite": blur_row(1, 3, 11, 37, pixels=NOT_FINITE * 2, activation="relu"),
+    "not-finite-zero": blur_row(2, 9, 7, 6, pixels=NOT_FINITE * 2, border="zero", **ACTIVATIONS["clip"]),
+    "not-finite-zero-tap": blur_row(1, 2, 20, pixels=NOT_FINITE, taps=[0.0, 1.0, 0.5]),
+    "not-finite-skipped": blur_row(1, 2, 9, 40, pixels=NOT_FINITE * 6, kernel_shape=[2, 2], strides=[3, 3]),
 }
 
 _MAX_BLUR = {
-    **{f"taps{k}": _row(1, 5, 14, 17, kernel_shape=[k, k]) for k in (1, 3, 4, 5, 7)},
+    **{f"taps{k}": blur_row(1, 5, 14, 17, kernel_shape=[k, k]) for k in (1, 3, 4, 5, 7)},
     **{
-        f"{border}-uneven": _row(2, 3, 9, 12, max_kernel_shape=[3, 4], max_pads=[2, 0, 1, 3], any_taps=True)
+        f"{border}-uneven": blur_row(
+            2, 3, 9, 12, max_kernel_shape=[3, 4], max_pads=[2, 0, 1, 3], any_taps=True
+        )
         | {"border": border, "pads": [3, -1, -2, 4], "strides": [1, 2]}
-        for border in _BORDERS
+        for border in BORDERS
     },
     # Pixels below zero show whether padding wins the max.
-    "timm": _row(1, 19, 12, 70, max_kernel_shape=[3, 3], max_pads=[1] * 4, mean=-3),
-    "tensorflow": _row(2, 8, 10, 9, max_pads=[0, 0, 1, 1], auto_pad="SAME_UPPER", border="zero", mean=-3),
-    "affine": _row(2, 17, 7, 6, scale=True, bias=True, constant=False, **ACTIVATIONS["leaky_relu"]),
-    "clip": _row(1, 9, 7, 6, **ACTIVATIONS["clip"]),
-    "window-1": _row(1, 3, 6, 7, max_kernel_shape=[1, 1]),
-    "window-past-image": _row(1, 3, 2, 3, max_kernel_shape=[5, 4], max_pads=[4, 3, 4, 2], mean=-3),
-    "one-pixel-left": _row(2, 5, 2, 2, auto_pad="SAME_LOWER"),
-    "wide-rows": _row(1, 2, 6, 133, kernel_shape=[4, 4]),
-    "tiny-planes": _row(1, 40, 4, 5),
-    "vectors-of-channels": _row(1, 16, 9, 12, kernel_shape=[4, 4], max_kernel_shape=[3, 3], max_pads=[1] * 4),
-    "not-finite-vectors": _row(1, 16, 6, 7, pixels=_NOT_FINITE),
-    "not-finite-thin-stride-1": _row(1, 9, 30, 6, strides=[1, 1], border="zero", pixels=_NOT_FINITE, mean=-3),
-    "not-finite-window-2": _row(1, 3, 13, 70, pixels=_NOT_FINITE * 4),
-    "1d": _row(2, 3, 77, max_kernel_shape=[3], max_pads=[0, 2]),
-    "3d": _row(1, 3, 5, 6, 7, max_kernel_shape=[2, 1, 3], max_pads=[1, 0, 0, 0, 0, 2], any_taps=True),
-    "empty-batch": _row(0, 3, 6, 5),
-    "not-finite": _row(1, 3, 13, 37, pixels=_NOT_FINITE * 3, max_kernel_shape=[3, 3], max_pads=[1] * 4),
+    "timm": blur_row(1, 19, 12, 70, max_kernel_shape=[3, 3], max_pads=[1] * 4, mean=-3),
+    "tensorflow": blur_row(2, 8, 10, 9, max_pads=[0, 0, 1, 1], auto_pad="SAME_UPPER", border="zero", mean=-3),
+    "affine": blur_row(2, 17, 7, 6, scale=True, bias=True, constant=False, **ACTIVATIONS["leaky_relu"]),
+    "clip": blur_row(1, 9, 7, 6, **ACTIVATIONS["clip"]),
+    "window-1": blur_row(1, 3, 6, 7, max_kernel_shape=[1, 1]),
+    "window-past-image": blur_row(1, 3, 2, 3, max_kernel_shape=[5, 4], max_pads=[4, 3, 4, 2], mean=-3),
+    "one-pixel-left": blur_row(2, 5, 2, 2, auto_pad="SAME_LOWER"),
+    "wide-rows": blur_row(1, 2, 6, 133, kernel_shape=[4, 4]),
+    "tiny-planes": blur_row(1, 40, 4, 5),
+    "vectors-of-channels": blur_row(
+        1, 16, 9, 12, kernel_shape=[4, 4], max_kernel_shape=[3, 3], max_pads=[1] * 4
+    ),
+    "not-finite-vectors": blur_row(1, 16, 6, 7, pixels=NOT_FINITE),
+    "not-finite-thin-stride-1": blur_row(
+        1, 9, 30, 6, strides=[1, 1], border="zero", pixels=NOT_FINITE, mean=-3
+    ),
+    "not-finite-window-2": blur_row(1, 3, 13, 70, pixels=NOT_FINITE * 4),
+    "1d": blur_row(2, 3, 77, max_kernel_shape=[3], max_pads=[0, 2]),
+    "3d": blur_row(1, 3, 5, 6, 7, max_kernel_shape=[2, 1, 3], max_pads=[1, 0, 0, 0, 0, 2], any_taps=True),
+    "empty-batch": blur_row(0, 3, 6, 5),
+    "not-finite": blur_row(1, 3, 13, 37, pixels=NOT_FINITE * 3, max_kernel_shape=[3, 3], max_pads=[1] * 4),
 }
 
 _CONV_BLUR = {
-    **{name: _row(2, 5, 9, 11, filters=7, bias=True, **act) for name, act in ACTIVATIONS.items()},
+    **{name: blur_row(2, 5, 9, 11, filters=7, bias=True, **act) for name, act in ACTIVATIONS.items()},
     **{
-        f"{border}-uneven": _row(1, 3, 10, 7, filters=4, conv_pads=[0, 2, 3, 1], any_taps=True, border=border)
+        f"{border}-uneven": blur_row(
+            1, 3, 10, 7, filters=4, conv_pads=[0, 2, 3, 1], any_taps=True, border=border
+        )
         | {"kernel_shape": [4, 2], "strides": [1, 3], "pads": [2, -1, 0, 3]}
-        for border in _BORDERS
+        for border in BORDERS
     },
-    "resnet": _row(1, 32, 14, 14, filters=48, bias=True, activation="relu"),
-    "deep": _row(1, 300, 5, 6, filters=17, kernel_shape=[4, 4]),
-    "wide-rows": _row(1, 3, 6, 131, filters=9, kernel_shape=[5, 5]),
-    "one-column": _row(2, 40, 37, 1, filters=20, bias=True),
-    "tiny-images": _row(11, 36, 2, 2, filters=70, activation="relu"),
-    "tiny-image": _row(1, 70, 3, 4, filters=18, bias=True, conv_pads=[1, 2, 0, 1]),
-    "tall": _row(1, 8, 67, 5, filters=16, activation="relu"),
-    "same": _row(1, 4, 8, 9, filters=3, conv_pads=[0] * 4, auto_pad="SAME_UPPER", border="zero"),
-    "one-pixel": _row(2, 1, 1, 1, filters=1, bias=True),
-    "varying-weights": _row(2, 6, 7, 6, filters=5, bias=True, constant=False),
-    "empty-batch": _row(0, 3, 6, 5, filters=2),
-    "not-finite": _row(1, 2, 19, 23, filters=3, pixels=(math.inf, math.nan)),
+    "resnet": blur_row(1, 32, 14, 14, filters=48, bias=True, activation="relu"),
+    "deep": blur_row(1, 300, 5, 6, filters=17, kernel_shape=[4, 4]),
+    "wide-rows": blur_row(1, 3, 6, 131, filters=9, kernel_shape=[5, 5]),
+    "one-column": blur_row(2, 40, 37, 1, filters=20, bias=True),
+    "tiny-images": blur_row(11, 36, 2, 2, filters=70, activation="relu"),
+    "tiny-image": blur_row(1, 70, 3, 4, filters=18, bias=True, conv_pads=[1, 2, 0, 1]),
+    "tall": blur_row(1, 8, 67, 5, filters=16, activation="relu"),
+    "same": blur_row(1, 4, 8, 9, filters=3, conv_pads=[0] * 4, auto_pad="SAME_UPPER", border="zero"),
+    "one-pixel": blur_row(2, 1, 1, 1, filters=1, bias=True),
+    "varying-weights": blur_row(2, 6, 7, 6, filters=5, bias=True, constant=False),
+    "empty-batch": blur_row(0, 3, 6, 5, filters=2),
+    "not-finite": blur_row(1, 2, 19, 23, filters=3, pixels=(math.inf, math.nan)),
 }
 _CONV_BLUR_LAYOUTS = {
-    "whole-vectors": _row(2, 32, 9, 10, filters=48, bias=True, activation="relu"),
-    "transposed": _row(2, 19, 8, 7, filters=21, transpose_output=1),
+    "whole-vectors": blur_row(2, 32, 9, 10, filters=48, bias=True, activation="relu"),
+    "transposed": blur_row(2, 19, 8, 7, filters=21, transpose_output=1),
 }
 
 
@@ -170,7 +181,7 @@ def draw(op_type: str, seed: int) -> Case:
     row: dict[str, Any] = {
         "kernel_shape": ints(rng, rank, 1, 7) if rng.random() < 0.5 else ints(rng, 1, 2, 5) * rank,
         "strides": ints(rng, rank, 1, 4) if rng.random() < 0.5 else [2] * rank,
-        "border": pick(rng, *_BORDERS),
+        "border": pick(rng, *BORDERS),
         **{name: rng.random() < 0.5 for name in ("scale", "bias", "any_taps", "constant")},
         **pick(rng, *ACTIVATIONS.values()),
         **pick(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxshift.cases.blur_pool import _BORDERS, _NOT_FINITE, _row
+from onnxshift.cases.blur_pool import BORDERS, NOT_FINITE, blur_row
 from onnxshift.cases.case import ACTIVATIONS, DTYPES, Case, generator, ints, pick, sprinkle, typed, variants
 
 
@@ -43,20 +43,20 @@ def _resample(
 _BOTH = {"vectors": (True, True)}
 _UPSAMPLE = {
     **{
-        f"{border}-pads-past-image": _row(2, 3, 2, 5, kernel_shape=[5, 7], strides=[3, 2], border=border)
+        f"{border}-pads-past-image": blur_row(2, 3, 2, 5, kernel_shape=[5, 7], strides=[3, 2], border=border)
         | {"pads": [3, 1, 0, 6], "crops": [2, -3, -1, 4]}
-        for border in _BORDERS
+        for border in BORDERS
     },
-    "binomial": _row(1, 19, 5, 21, any_taps=False, border="edge", **_BOTH, **ACTIVATIONS["leaky_relu"]),
-    "upfirdn": _row(2, 3, 7, 9, kernel_shape=[3, 3], pads=[0] * 4, crops=[1, 1, 0, 0], any_taps=False),
-    "tall-and-wide": _row(1, 1, 19, 270, vectors=(True, False), constant=False),
-    "one-pixel": _row(3, 5, 1, 1, kernel_shape=[6, 5], vectors=(False, True), **ACTIVATIONS["clip"]),
-    "stride-past-taps": _row(1, 2, 3, 11, kernel_shape=[1, 3], strides=[2, 5], **_BOTH),
-    "taps-past-image": _row(1, 2, 3, 70, kernel_shape=[64, 3], strides=[2, 1]),
-    "1d": _row(2, 2, 1100, kernel_shape=[12], border="edge"),
-    "1d-by-4": _row(1, 9, 37, kernel_shape=[24], strides=[4], border="wrap", **ACTIVATIONS["relu"]),
-    "empty-batch": _row(0, 3, 6, 5),
-    "not-finite": _row(1, 2, 9, 19, kernel_shape=[3, 5], pixels=_NOT_FINITE),
+    "binomial": blur_row(1, 19, 5, 21, any_taps=False, border="edge", **_BOTH, **ACTIVATIONS["leaky_relu"]),
+    "upfirdn": blur_row(2, 3, 7, 9, kernel_shape=[3, 3], pads=[0] * 4, crops=[1, 1, 0, 0], any_taps=False),
+    "tall-and-wide": blur_row(1, 1, 19, 270, vectors=(True, False), constant=False),
+    "one-pixel": blur_row(3, 5, 1, 1, kernel_shape=[6, 5], vectors=(False, True), **ACTIVATIONS["clip"]),
+    "stride-past-taps": blur_row(1, 2, 3, 11, kernel_shape=[1, 3], strides=[2, 5], **_BOTH),
+    "taps-past-image": blur_row(1, 2, 3, 70, kernel_shape=[64, 3], strides=[2, 1]),
+    "1d": blur_row(2, 2, 1100, kernel_shape=[12], border="edge"),
+    "1d-by-4": blur_row(1, 9, 37, kernel_shape=[24], strides=[4], border="wrap", **ACTIVATIONS["relu"]),
+    "empty-batch": blur_row(0, 3, 6, 5),
+    "not-finite": blur_row(1, 2, 9, 19, kernel_shape=[3, 5], pixels=NOT_FINITE),
 }
 
 _BIGVGAN = {"kernel_shape": [12], "up_kernel_shape": [12], "border": "edge", "up_border": "edge", **_BOTH}
@@ -69,22 +69,24 @@ _UNFILTERED = {
 }
 _ACTIVATION = {
     **{
-        f"{border}-pads-past-image": _row(2, 3, 5, kernel_shape=[7], pads=[13, -2], border=border, **_BOTH)
+        f"{border}-pads-past-image": blur_row(
+            2, 3, 5, kernel_shape=[7], pads=[13, -2], border=border, **_BOTH
+        )
         | {"up_kernel_shape": [5], "up_pads": [1, 7], "up_crops": [-2, 3], "up_border": other}
-        for border, other in zip(_BORDERS, _BORDERS[::-1], strict=True)
+        for border, other in zip(BORDERS, BORDERS[::-1], strict=True)
     },
-    "bigvgan": _row(1, 2, 2300, **_BIGVGAN),
-    "one-sample": _row(2, 5, 1, **_BIGVGAN, constant=False),
-    "leaky-by-3": _row(1, 3, 150, strides=[3], up_strides=[3], up_kernel_shape=[18], border="wrap")
+    "bigvgan": blur_row(1, 2, 2300, **_BIGVGAN),
+    "one-sample": blur_row(2, 5, 1, **_BIGVGAN, constant=False),
+    "leaky-by-3": blur_row(1, 3, 150, strides=[3], up_strides=[3], up_kernel_shape=[18], border="wrap")
     | ACTIVATIONS["leaky_relu"],
-    "unequal-ratios": _row(1, 2, 700, strides=[3], up_strides=[4], auto_pad="SAME_LOWER")
+    "unequal-ratios": blur_row(1, 2, 700, strides=[3], up_strides=[4], auto_pad="SAME_LOWER")
     | {"vectors": (True, False), **ACTIVATIONS["clip"]},
     # Each product with a power of two is exact, so only the sine can be wrong.
-    "large-arguments": _row(
+    "large-arguments": blur_row(
         1, 6, 90, **_UNFILTERED, frequencies=tuple(2.0**n for n in (6, 13, 15, 19, 30, 99))
     ),
-    "empty-batch": _row(0, 3, 6, **_BOTH),
-    "not-finite": _row(1, 2, 90, kernel_shape=[5], up_kernel_shape=[3], pixels=_NOT_FINITE, **_BOTH),
+    "empty-batch": blur_row(0, 3, 6, **_BOTH),
+    "not-finite": blur_row(1, 2, 90, kernel_shape=[5], up_kernel_shape=[3], pixels=NOT_FINITE, **_BOTH),
 }
 
 
@@ -100,7 +102,7 @@ def draw(op_type: str, seed: int) -> Case:
     up = {
         "kernel_shape": ints(rng, rank, 1, pick(rng, 4, 13)),
         "strides": pick(rng, [2] * rank, ints(rng, rank, 1, 4)),
-        "border": pick(rng, *_BORDERS),
+        "border": pick(rng, *BORDERS),
         **pick(rng, {}, {"pads": ints(rng, 2 * rank, 0, 5), "crops": ints(rng, 2 * rank, -3, 9)}),
     }
     row: dict[str, Any] = {
@@ -112,7 +114,7 @@ def draw(op_type: str, seed: int) -> Case:
         row |= up | {"channels_last": pick(rng, 0, 0, 1)}
     else:
         row |= {f"up_{name}": value for name, value in up.items()}
-        row |= {"kernel_shape": ints(rng, 1, 1, 13), "border": pick(rng, *_BORDERS)}
+        row |= {"kernel_shape": ints(rng, 1, 1, 13), "border": pick(rng, *BORDERS)}
         row |= {"strides": pick(rng, up["strides"], up["strides"], ints(rng, 1, 1, 4))}
         row |= pick(rng, {}, {"pads": ints(rng, 2, -2, 9)}, {"auto_pad": "SAME_UPPER"})
     sizes = ints(rng, rank - 1, 1, 12) + ints(rng, 1, 1, pick(rng, 4, 20, 80 if rank == 2 else 1500))
