@@ -218,6 +218,29 @@ def test_a_few_flips_of_whole_numbers_are_not_refused(command, monkeypatch, kind
     assert status or "Not proven: the output 'y'" in out
 
 
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("q = QuantizeLinear(x, s) other = DequantizeLinear(q, s) y = Mul(x, k)", 1),
+        ("q = QuantizeLinear(s, s) w = DequantizeLinear(q, s) other = Mul(x, w) y = Mul(other, k)", 1),
+        ("other = Mul(x, k) q = QuantizeLinear(other, s) y = DequantizeLinear(q, s)", 1),
+        (
+            "p = QuantizeLinear(x, s) other = DequantizeLinear(p, s) z = Mul(other, k) "
+            "q = QuantizeLinear(z, s) y = DequantizeLinear(q, s)",
+            0,
+        ),
+    ],
+    ids=["another output", "a weight", "the output alone", "a quantized layer"],
+)
+def test_rounding_to_8_bits_excuses_no_error_of_a_float_layer(command, monkeypatch, body, status):
+    text = f"""g (float[99] x) => (float[99] y, float[99] other) {{
+        k = Constant<value_float=FACTOR>() s = Constant<value_float=0.02>() {body} }}"""
+    nearly = onnxshift.rewrite.optimize_with_report(save("nearly.onnx", text.replace("FACTOR", "1.02")))
+    monkeypatch.setattr(onnxshift.rewrite, "optimize_with_report", lambda *_: nearly)
+    out = command("optimize", save("in.onnx", text.replace("FACTOR", "1.0")), "-o", "o.onnx", status=status)
+    assert ("the output 'y' differs from" if status else "Not proven: the output 'y'") in out
+
+
 def test_a_wrong_region_beside_a_large_value_is_not_written(command, monkeypatch):
     text = "g (float[8] x) => (float[8] y) <float[8] k = {{1e9,1e9,1e9,1e9,1e9,1,1,{}}}> {{ y = Mul(x, k) }}"
     wrong = onnxshift.rewrite.optimize_with_report(save("wrong.onnx", text.format("1.01")))

@@ -10,13 +10,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshift.errors import OnnxShiftError
+from onnxshift.graph.read import reads, subgraphs
 from onnxshift.measure.error import relative_error
 from onnxshift.measure.inputs import Feeds, Sizes, describe, random_inputs
 from onnxshift.measure.runtime import RuntimeFailure, runtime_errors
 
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 1e-2
-_INTEGER_TOLERANCE = 0.05
+# For an output that was rounded to 8 bits never, once, or more often. Rounded once, a few elements flip by
+# a step. After that, each flip changes how every later layer rounds.
+_INTEGER_TOLERANCES = (0, 0.005, 0.05)
+_ROUNDING_OPS = ("DynamicQuantize", "QLinear", "Quantize")
 # An element may differ by this many times what an input that is off by a tenth of the tolerance does to it.
 _NOISE_FACTOR = 10
 _NUDGES = 4
@@ -69,7 +73,7 @@ def baselines(session: Any, model: ir.Model, sizes: Sizes) -> list[tuple[Feeds, 
 def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feeds, Any]]) -> Comparison:
     """Raises if `changed` fails, or if any element differs by more than rounding explains."""
     tolerance = _HALF_TOLERANCE if _uses_half(model) else _TOLERANCE
-    errors, doubts = {}, {}
+    errors, doubts, allowances = {}, {}, _rounding_allowances(model)
     for feeds, expected in cases:
         found = run(changed, feeds)
         share = _FLOOR_SHARE if any(map(_is_float, feeds.values())) else 0.9  # Integers cannot be nudged.
@@ -86,7 +90,7 @@ def compare(original: Any, changed: Any, model: ir.Model, cases: list[tuple[Feed
             if difference and _has_few_flips(got, wanted, tolerance * _NOISE_FACTOR):
                 doubts[name] = f"{name!r} holds whole numbers, and a few differ, as rounding can make them"
                 continue
-            if difference and error <= _INTEGER_TOLERANCE and _rounds_to_integers(model):
+            if difference and error < allowances.get(name, 0):
                 doubts[name] = f"{name!r} differs a little, as rounding to 8 bits in another way can make it"
                 continue
             if difference:
@@ -146,9 +150,18 @@ def _is_float(output: Any) -> bool:
     return isinstance(output, np.ndarray) and output.dtype.kind == "f"
 
 
-def _rounds_to_integers(model: ir.Model) -> bool:
-    """One step in one layer changes how every later layer rounds."""
-    return any(node.op_type.startswith(("Quantize", "QLinear")) for node in model.graph.all_nodes())
+def _rounding_allowances(model: ir.Model) -> dict[str | None, float]:
+    """What rounding to 8 bits explains in each output. Only roundings on its way from an input count."""
+    graph, most = model.graph, len(_INTEGER_TOLERANCES) - 1
+    graph.sort()
+    counts = {value: 0 for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        before = [counts[value] for value in reads(node) if value in counts]
+        if before and node.op_type != "Shape":
+            inner = (each for scope in subgraphs(node) for each in scope.all_nodes())
+            own = sum(each.op_type.startswith(_ROUNDING_OPS) for each in (node, *inner))
+            counts.update(dict.fromkeys(node.outputs, min(max(before) + own, most)))
+    return {value.name: _INTEGER_TOLERANCES[counts.get(value, 0)] for value in graph.outputs}
 
 
 def _uses_half(model: ir.Model) -> bool:
