@@ -8,6 +8,7 @@ import pytest
 import onnxshift
 from onnxshift import models
 from onnxshift.graph.parse import Parsed
+from onnxshift.measure.error import relative_error
 from onnxshift.session.providers import Target
 from onnxshift.session.screen import screen
 from tests.quantizing import as_it_runs, by_the_runtime, op_counts, run, samples
@@ -78,6 +79,20 @@ def test_other_providers_and_lower_keep_the_file_as_it_is(tmp_path):
     model = by_the_runtime(models.blur_pool(SHAPE), tmp_path)
     assert op_counts(onnxshift.lower(model)) == op_counts(model)
     assert not our_ops(loaded(model, Target(on_cpu=False))[0])
+
+
+@pytest.mark.parametrize("layer", ["Conv<group=4>(p, w)", "DeformConv(p, dense, offsets)"])
+def test_a_lowered_int8_file_opens_at_opset_21(layer):
+    """The runtime breaks such a file where it copies a rounding across a Slice or a Reshape."""
+    body = f"""{ROUNDED} t = Pad<mode="reflect">(b, pads) u = QuantizeLinear(t, s, z)
+        p = DequantizeLinear(u, s, z) c = {layer} {RESULT}"""
+    weights = {"dense": noise(4, 4, 1, 1) / 2, "offsets": noise(2, 2, 11, 10)}
+    old, new = (
+        build(body, opset=opset, s=0.05, z=np.int8(3), pads=[0, 0, 1, 1] * 2, **weights) for opset in (19, 21)
+    )
+    (feeds,) = samples(new, 1)
+    found = run(onnxshift.lower(new, deform_conv=False, slice_pads=True), feeds, onnxruntime.InferenceSession)
+    assert relative_error(found, run(old, feeds)) < 0.02
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])

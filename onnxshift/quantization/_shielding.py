@@ -11,13 +11,8 @@ from onnxshift.graph.constants import require_constant
 from onnxshift.graph.edit import insert_before_output, replace_value, set_input
 from onnxshift.graph.read import input_at, is_op, label, producer, subgraphs
 from onnxshift.quantization._selection import Selection, data_inputs, has_weights
+from onnxshift.rewrite.quantized.carrying import CARRIERS, shield
 from onnxshift.rewrite.quantized.rounding import DEQUANTIZE
-
-# The runtime's optimizer copies a rounding across these, or removes them.
-_CARRY_ROUNDING = (
-    "Cast", "Dropout", "Flatten", "Identity", "MaxPool", "Pad", "Reshape", "Slice", "Squeeze", "Transpose",
-    "Unsqueeze",
-)  # fmt: skip
 
 
 def separate_weights(selection: Selection) -> None:
@@ -77,15 +72,15 @@ def hide_rounding(node: ir.Node) -> None:
     """Keeps the runtime's optimizer from seeing that a float node reads a rounded tensor, where that harms.
 
     It would round the weights of a layer between two such tensors, and it aborts where it carries a rounding
-    into a subgraph. None of its passes looks through a Sum of one tensor, or removes it.
+    into a subgraph.
     """
     uses = [(node, 0)] if is_op(node, "Conv", "ConvTranspose", "Gemm") else _outer_uses(node)
     for reader, index in uses:
-        source = x = reader.inputs[index]
-        while mover := producer(source, *_CARRY_ROUNDING):
+        source = reader.inputs[index]
+        while mover := producer(source, *CARRIERS):
             source = mover.inputs[0]
         if producer(source, DEQUANTIZE):
-            reader.replace_input_with(index, Builder(node).op("Sum", x))
+            shield(reader, index, node)
 
 
 def _outer_uses(node: ir.Node) -> list[tuple[ir.Node, int]]:

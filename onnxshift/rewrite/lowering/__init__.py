@@ -19,6 +19,7 @@ from onnxshift.rewrite.lowering import (
     resample,
 )
 from onnxshift.rewrite.lowering.emitter import Emitter
+from onnxshift.rewrite.quantized.carrying import shield_signed
 
 
 def lower_ir(
@@ -39,6 +40,7 @@ def lower_ir(
     opset.normalize(model)
     model.functions.clear()
     opset.infer_shapes(model)
+    old = set(model.graph.all_nodes())
     known, needed, left = forms(deform_conv), 0, []
     nodes = opset.our_nodes(model) if nodes is None else nodes
     for node in quantized.to_qdq(model, nodes, slice_pads):
@@ -56,6 +58,7 @@ def lower_ir(
         opset.infer_shapes(model)
         for node in bordered:
             pads.slice_pad(node)
+    shield_signed(model, (node for node in model.graph.all_nodes() if node not in old))
     RemoveUnusedOpsetsPass()(model)
 
 
