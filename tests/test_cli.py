@@ -523,6 +523,13 @@ def test_lower_allows_a_quantized_model_its_rounding(command):
     assert "rounding to 8 bits" in command("lower", "int8.onnx", "-o", "qdq.onnx", "--no-deform-conv")
 
 
+def test_lower_takes_a_model_that_was_calibrated_far_from_the_random_input(command):
+    model = onnxshift.models.deformable_block((1, 4, 6, 6), 4)
+    pixels = np.random.default_rng(0).uniform(0, 255, (1, 4, 6, 6))
+    onnx.save(onnxshift.quantize(model, [pixels]), "int8.onnx")
+    assert "do not round" in command("lower", "int8.onnx", "-o", "qdq.onnx", "--no-deform-conv")
+
+
 def test_quantize_writes_nothing_without_good_data(command, tmp_path):
     np.save("nan.npy", np.full((1, 3, 64, 64), np.nan, np.float32))
     assert "--data" in command("quantize", CLASSIFIER, "-o", "int8.onnx", status=1)

@@ -104,7 +104,7 @@ def check_against(
     for with_library in (False,) if is_lowered else (True, False):
         where = "" if is_lowered else "with the library, " if with_library else "without the library, "
         try:
-            found.append(compare(reference, _session(result, with_library), model, cases))
+            found.append(compare(reference, _session(result, with_library), model, cases, is_lowered))
         except RuntimeFailure as failure:
             if not is_lowered or "DeformConv" not in str(failure):
                 raise OnnxShiftError(
