@@ -109,7 +109,7 @@ def test_patches_times_matrices_is_the_runtimes_convolution(data):
     model = parse(f"y = Conv<group={group}, strides={strides}, {border}>(x, w)", "float[] x", w=w)
     layer = Linear.read(ir.from_proto(model).graph[0])
     y = layer.rows(onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0])
-    patches = layer.patches(x, tuple(np.indices(y.shape[:-1]).reshape(rank + 1, -1)), y.shape[:-1])
+    patches = layer.patches(x, tuple(np.indices(y.shape[:-1]).reshape(rank + 1, -1)))
     found = np.einsum("rgd,gdf->rgf", patches.reshape(len(patches), group, -1), layer.matrices)
     np.testing.assert_allclose(found.reshape(y.shape), y, atol=1e-4)
 

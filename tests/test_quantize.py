@@ -107,6 +107,15 @@ def test_offsets_and_masks_are_never_rounded():
     assert error(model, result) < 0.1  # The mask reaches 3, so the samples need a wider range than x has.
 
 
+@pytest.mark.parametrize("same", ["SAME_UPPER", "SAME_LOWER"])
+def test_a_strided_offset_convolution_keeps_its_same_padding(same):
+    body = f"""o = Conv<strides=[2,2], auto_pad="{same}">(x, field)
+        y = DeformConv<strides=[2,2], pads=[1,1,1,1]>(x, w, o)"""
+    model = build(body, field=weights(18, 4, 3, 3), w=weights(6, 4, 3, 3))
+    result = quantized(model)
+    assert "QuantizedConvToFloat" in our_ops(result) and error(model, result) < 0.05
+
+
 CHAIN = """
     [first] a = Conv(x, w1) b = BatchNormalization(a, up, shift, shift, up) c = Relu(b)
     [second] d = Conv(c, w2, shift) e = Relu(d)

@@ -73,15 +73,11 @@ class Linear:
         """An array of the output's shape, with its channels last."""
         return np.moveaxis(y, 1, -1) if self.window else y
 
-    def patches(self, x: np.ndarray, places: tuple[np.ndarray, ...], shape: tuple[int, ...]) -> np.ndarray:
-        """What the layer reads at those places of `shape`, the output's positions: `[places, inputs]`."""
+    def patches(self, x: np.ndarray, places: tuple[np.ndarray, ...]) -> np.ndarray:
+        """What the layer reads at those places of its output: `[places, inputs]`."""
         if (window := self.window) is None:
             return x[places]
-        begins, ends = np.array(window.pads).reshape(2, -1)
-        if window.pads_by_size:
-            total = np.maximum((np.array(shape[1:]) - 1) * window.strides + window.spans - x.shape[2:], 0)
-            begins = (total + (window.same == "SAME_LOWER")) // 2
-            ends = total - begins
+        begins, ends = np.reshape(window.pads_for(x.shape[2:]), (2, -1))
         x = np.moveaxis(x, 1, -1)
         if begins.any() or ends.any():
             x = np.pad(x, [(0, 0), *zip(begins, ends, strict=True), (0, 0)])

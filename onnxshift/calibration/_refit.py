@@ -124,7 +124,7 @@ def _refit_layer(
         rest = np.zeros_like(target) + layer.own_bias()
         if shortcut and shortcut[0].shape == y.shape:
             rest, target = rest + layer.rows(shortcut[0])[at], target + layer.rows(twin_shortcut[0])[at]
-        drawn.append((reader.patches(x, at, shape), target, rest))
+        drawn.append((reader.patches(x, at), target, rest))
     if (rows := sum(len(each[0]) for each in drawn)) < _FEWEST_ROWS:
         return False
     x, y, rest = (

@@ -42,6 +42,14 @@ class Window:
     def pads_by_size(self) -> bool:
         return self.same is not None and max(self.strides) > 1
 
+    def pads_for(self, sizes: Sequence[int]) -> list[int]:
+        """The pads for an input of these sizes, which matter only under `pads_by_size`."""
+        if not self.pads_by_size:
+            return self.pads
+        totals = np.maximum(np.array(self.spans) - 1 - (np.array(sizes) - 1) % self.strides, 0)
+        begins = (totals + (self.same == "SAME_LOWER")) // 2
+        return [*begins.tolist(), *(totals - begins).tolist()]
+
     def size_rule(self, axis: int) -> tuple[int, int]:
         """`(shift, stride)`: without `pads_by_size` or `ceil_mode`, `n` becomes `(n + shift) // stride`."""
         stride = self.strides[axis]

@@ -75,21 +75,11 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
         names = {field.name for field in dataclasses.fields(SPECS[_op_type(node)])}
         return {name: value for name, value in opset.written(opset.read_spec(node)).items() if name in names}
     window = read_window(node)
-    pads = window.pads
-    if window.pads_by_size:
-        pads = _same_pads(node, window)
-    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": pads}
-    return geometry | {"group": attribute(node, "group", 1)}
-
-
-def _same_pads(conv: ir.Node, window: Any) -> list[int]:
-    sizes: list[Any] = [static_dim(conv.inputs[0], 2 + axis) for axis in range(window.rank)]
-    if None in sizes:
+    sizes: list[Any] = [static_dim(node.inputs[0], 2 + axis) for axis in range(window.rank)]
+    if window.pads_by_size and None in sizes:
         raise Declined("its padding depends on the input's size")
-    totals = np.maximum(np.array(window.spans) - 1 - (np.array(sizes) - 1) % window.strides, 0)
-    return np.concatenate(
-        [totals // 2, totals - totals // 2][:: 1 if window.same == "SAME_UPPER" else -1]
-    ).tolist()
+    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads_for(sizes)}
+    return geometry | {"group": attribute(node, "group", 1)}
 
 
 def _round_blur(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
