@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxshift import opset
 from onnxshift.errors import Declined
 from onnxshift.graph.constants import constant, require_constant
-from onnxshift.graph.edit import replace_value
+from onnxshift.graph.edit import replace_value, set_attributes
 from onnxshift.graph.read import attribute, input_at, sole_consumer, static_dim
 from onnxshift.graph.window import read_window
 from onnxshift.opset import present
@@ -32,6 +32,11 @@ def has_integer_form(node: ir.Node) -> bool:
         weights = None if "Blur" in node.op_type else require_constant(node.inputs[1], "W")
         return spec.rank == 2 and (weights is None or (weights.ndim == 4 and weights[0].size <= MAX_DEPTH))
     return False
+
+
+def state_pads(conv: ir.Node) -> None:
+    """SAME padding follows from the input's size, which the runtime's quantizer does not hand on."""
+    set_attributes(conv, pads=_pads(conv), auto_pad="NOTSET")
 
 
 def convert(node: ir.Node, samples: Range | None) -> None:
@@ -75,11 +80,16 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
         names = {field.name for field in dataclasses.fields(SPECS[_op_type(node)])}
         return {name: value for name, value in opset.written(opset.read_spec(node)).items() if name in names}
     window = read_window(node)
-    sizes: list[Any] = [static_dim(node.inputs[0], 2 + axis) for axis in range(window.rank)]
+    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": _pads(node)}
+    return geometry | {"group": attribute(node, "group", 1)}
+
+
+def _pads(conv: ir.Node) -> list[int]:
+    window = read_window(conv)
+    sizes: list[Any] = [static_dim(conv.inputs[0], 2 + axis) for axis in range(window.rank)]
     if window.pads_by_size and None in sizes:
         raise Declined("its padding depends on the input's size")
-    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads_for(sizes)}
-    return geometry | {"group": attribute(node, "group", 1)}
+    return window.pads_for(sizes)
 
 
 def _round_blur(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:

@@ -87,6 +87,8 @@ def round_model(
     _shielding.separate_weights(selection)
     seams = _shielding.add_seams(graph, selection)
     ours = {node: add_probe(node) for node in selection.nodes if selection.is_ours(node)}
+    for conv in [node for node in ours if is_op(node, "Conv")]:
+        _integers.state_pads(conv)
     fix_names(graph)
 
     tensors = [value for node in selection.nodes for value in _rounded_values(node, selection)]
