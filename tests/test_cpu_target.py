@@ -62,6 +62,22 @@ def test_a_neck_is_channels_last_inside_with_no_other_node():
     assert layouts == [(0, 0, None), (0, 1, 1), (1, 0, None), (1, 0, 1), (1, 0, None), (1, 1, 1)]
 
 
+def test_optimize_with_no_target_gives_a_cpu_file_its_convolutions_back():
+    model = models.centernet_neck((1, 64, 11, 13), (64, 64))
+    result, feeds = onnxshift.optimize(onnxshift.optimize(model, target="cpu")), models.example_inputs(model)
+    assert counts(result) == {"Conv": 2, "Slice": 4, "Sigmoid": 2, "DeformConv": 2}
+    assert onnxshift.optimize(result) == result
+    got, expected = (session(each, library=True) for each in (result, onnxshift.optimize(model)))
+    assert relative_error(got.run(None, feeds), expected.run(None, feeds)) < 2e-5
+
+
+def test_a_cpu_file_with_only_convolutions_becomes_a_plain_one_again():
+    model = build("y = Conv<pads=[1,1,1,1]>(x, k)", (1, 64, 6, 7), k=noise(64, 64, 3, 3))
+    result, report = optimize_with_report(onnxshift.optimize(model, target="cpu"))
+    assert [node.op_type for node in result.graph] == ["Conv"] and "made for the CPU" in report.notes[0]
+    assert not result.functions and list(result.opset_imports) == [""]
+
+
 def test_a_session_gives_other_providers_their_convolutions_back():
     model = models.centernet_neck((1, 64, 11, 13), (64, 64))
     result = onnxshift.optimize(model, target="cpu")

@@ -31,13 +31,14 @@ class Journal:
         """Records why `node` stays."""
         self._reasons[node] = reason
 
-    def report(self, model: ir.Model) -> Report:
-        """Covers the nodes that are in the model now."""
+    def report(self, model: ir.Model, change: str | None = None) -> Report:
+        """Covers the nodes that are in the model now. `change` tells of one that is no fusion."""
         nodes = set(model.graph.all_nodes())
         fused = [Fusion(label(n), n.op_type, tuple(ops)) for n, ops in self._sources.items() if n in nodes]
         declined = [Refusal(label(n), n.op_type, why) for n, why in self._reasons.items() if n in nodes]
-        whole = census({(node.domain, node.op_type) for node in nodes}, bool(fused))
-        return dataclasses.replace(whole, fused=fused, declined=declined)
+        whole = census({(node.domain, node.op_type) for node in nodes}, bool(fused or change))
+        notes = [change, *whole.notes] if change else whole.notes
+        return dataclasses.replace(whole, fused=fused, declined=declined, notes=notes)
 
 
 def rewrite_each(

@@ -6,6 +6,7 @@ from typing import Literal
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from onnxshift import opset
 from onnxshift.census import is_unknown
@@ -42,6 +43,7 @@ Target = Literal["cpu"]
 _FAMILIES = (dialects.apply, openmmlab.apply, attention_nodes.apply, spelled_out.apply, deform_conv.apply)
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _NESTED = "a graph around or inside its own has this op too, and ONNX Runtime would mix up the two bodies"
+_UNDONE = "The file was made for the CPU. With no target, its convolutions and layouts are ordinary again."
 
 
 def optimize(model: ModelSource, target: Target | None = None) -> onnx.ModelProto:
@@ -74,7 +76,7 @@ def _rewrite(
     if target not in (None, "cpu"):
         raise OnnxShiftError(f"expected the target 'cpu' or none, got {target!r}")
     model = load_model(source)
-    embed, custom = embedder(model), _unknown_ops(model)
+    embed, custom, convs = embedder(model), _unknown_ops(model), _count_conv3x3(model)
     journal = _fuse(model)
     if target:
         cpu.apply(model, journal)
@@ -82,8 +84,11 @@ def _rewrite(
     refusals = [Refusal(label(node), node.op_type, _NESTED) for node in nested]
     if nested:  # With the library, the file must run on a runtime that has no DeformConv.
         lower_ir(model, deform_conv=False, nodes=nested)
-    report = journal.report(model)
-    is_changed = report.fused or _unknown_ops(model) != custom or lost_layers(model)
+    if is_undone := not target and _count_conv3x3(model) < convs:
+        model.functions.clear()
+        RemoveUnusedOpsetsPass()(model)
+    report = journal.report(model, _UNDONE if is_undone else None)
+    is_changed = is_undone or report.fused or _unknown_ops(model) != custom or lost_layers(model)
     is_kept = is_changed or (target and opset.has_our_nodes(model))
     return model if is_kept else None, dataclasses.replace(report, declined=report.declined + refusals), embed
 
@@ -153,6 +158,10 @@ def _unknown_ops(model: ir.Model) -> set[tuple[str, str]]:
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     ops = {(node.domain, node.op_type) for graph in graphs for node in graph.all_nodes()}
     return {op for op in ops if is_unknown(*op)} - {key[:2] for key in model.functions}
+
+
+def _count_conv3x3(model: ir.Model) -> int:
+    return sum(is_op(node, "Conv3x3", domain=opset.DOMAIN) for node in model.graph.all_nodes())
 
 
 def _domains(model: ir.Model) -> set[str]:
