@@ -15,8 +15,7 @@ from tests.native.build import BUILDS, ROOT, build, need, run
 
 pytestmark = pytest.mark.toolchain
 
-# ptxas refuses a kernel that spills, or that keeps an array in local memory.
-NO_SPILLS = "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"
+NO_SPILLS = "-Xptxas=--warn-on-spills,--warning-as-error"
 RUN_CASES = """
 import sys, onnxruntime, onnxshift
 from onnxshift.cases import table
@@ -43,6 +42,7 @@ def library():
     """For every shipped architecture."""
     need("nvcc")
     settings = {"ONNXSHIFT_CUDA": "ON", "ONNXSHIFT_ISAS": "baseline", "CMAKE_CUDA_FLAGS": NO_SPILLS}
+    settings["CMAKE_PROJECT_INCLUDE"] = str(ROOT / "tests/native/gpu/no_local_memory.cmake")
     return build("cuda", "onnxshift", "g++", "", ROOT / "ops", **settings) / "libonnxshift.so"
 
 

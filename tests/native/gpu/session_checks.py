@@ -160,7 +160,7 @@ def test_the_self_check_runs_at_load_once_for_each_device_op_and_type(provider):
     [
         ("old-driver", "CUDA: the driver is too old"),
         ("no-code", "CUDA: no kernel image"),
-        ("lost-work", "is (-?nan|255|-1) where the CPU gives"),
+        ("lost-work", "is (-?nan|255.0+|-1.0+) where the CPU gives"),
     ],
 )
 def test_no_op_loads_on_a_device_that_cannot_run_it(provider, defect, cause):
