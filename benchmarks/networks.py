@@ -1,6 +1,7 @@
 """Times the headline models beside the peers: `python -m benchmarks.networks [--only TEXT]`."""
 
 import contextlib
+import math
 from pathlib import Path
 
 import onnx
@@ -14,7 +15,7 @@ from onnxshift.measure.runtime import RuntimeFailure, runtime_errors
 from onnxshift.measure.timing import take_turns
 
 DEFAULT = "OpenVINO's default precision"
-# Rounding grows through a hundred layers with random weights.
+# Only stock judges, since OpenVINO differs from it on RF-DETR. Rounding grows through a hundred layers.
 TOLERANCE = 1e-3
 
 
@@ -25,21 +26,23 @@ def main(threads: int = 2, only: str = "", seconds: float = 1.5, folder: Path = 
             continue
         model = onnx.load(headline_file(name, folder))
         feeds = random_feeds(model)
-        found = engines(model, feeds, threads, TOLERANCE)
+        found = engines(model, feeds, threads, math.inf)
         with contextlib.suppress(RuntimeFailure), runtime_errors():
             default = in_openvino(read_in_openvino(model), list(feeds.values()), threads, float32=False)
             default()
             found[DEFAULT] = default
         expected = found[STOCK]()
-        errors = {each: f"{relative_error(run(), expected):.0e}" for each, run in found.items()}
+        errors = {each: relative_error(run(), expected) for each, run in found.items()}
+        if not errors[OURS] <= TOLERANCE:
+            raise SystemExit(f"{name}: onnxshift differs from {STOCK} by {errors[OURS]:.1e}")
         times = take_turns(found, seconds)
         print_row(
             name,
             *(milliseconds(times.get(engine)) for engine in (OURS, STOCK, OPENVINO)),
             f"{min(times[peer] for peer in (STOCK, OPENVINO) if peer in times) / times[OURS]:.2f}",
-            errors[OURS],
+            f"{errors[OURS]:.0e}",
             milliseconds(times.get(DEFAULT)),
-            errors.get(DEFAULT, ""),
+            f"{errors[DEFAULT]:.0e}" if DEFAULT in errors else "",
             entry.source,
         )
 
