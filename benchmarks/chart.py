@@ -33,7 +33,7 @@ def main() -> None:
     for panel, (title, ratios) in zip(panels, tables.items(), strict=True):
         colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios.values()]
         bars = panel.barh(list(ratios), list(ratios.values()), color=colours)
-        panel.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
+        panel.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(title, loc="left", fontsize=10)
         panel.tick_params(labelsize=8)
